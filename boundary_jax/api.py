@@ -29,6 +29,11 @@ class Answer:
     trajectory: Trajectory = field(repr=False)
 
     @property
+    def confidence(self) -> float | None:
+        """The agent's estimate that its last draft is right. Only a `counterfactual` agent has one."""
+        return self.trajectory.confidence
+
+    @property
     def passages(self) -> list[Passage]:
         """All that it read, each once."""
         return list(dict.fromkeys(passage for search in self.searches for passage in search.passages))

@@ -21,7 +21,9 @@ from boundary_jax.data.sources import Use, pin_source
 from boundary_jax.errors import InputError
 from boundary_jax.prompts import QUESTION, TEMPLATES, resolve_template
 from boundary_jax.protocol import PROTOCOLS
-from boundary_jax.rewards.method import Method
+from boundary_jax.rewards.critic import read_paths
+from boundary_jax.rewards.method import DECISIONS, Method
+from boundary_jax.rewards.stage import State
 
 QUESTION_FIELDS: dict[str, Use] = {"data.train": "train", "data.eval": "validation", "data.test": "test"}
 RETRIEVER_FIELDS = ("retrieval.corpus", "retrieval.index", "retrieval.encoder", "retrieval.url", "retrieval.tool")
@@ -30,6 +32,7 @@ EXPORTED_FIELDS = (
     "retrieval.top_k", "retrieval.max_tokens",
     "rollout.max_searches", "rollout.max_prompt_tokens", "rollout.max_response_tokens", "rollout.max_turn_tokens",
 )  # fmt: skip
+CRITIC_FIELDS = ("method.wrong_cost", "method.search_cost", "method.signals")  # An export with a critic has these too.
 OPTIONAL_FIELDS = (
     *RETRIEVER_FIELDS,
     "token_budget",
@@ -56,14 +59,16 @@ _POSITIVE = (
     "batching.rows_per_device", "batching.head_chunk", "warm_start.batch_tokens", "validation.every",
     "validation.held_out", "eval.repetition_penalty", "checkpoint.every", "checkpoint.keep",
     "method.no_search_size", "method.delta", "method.patience", "method.budget", "dapo.rounds",
-    "token_budget", "method.probe_size", "checkpoint.keep_rollouts",
+    "token_budget", "method.probe_size", "method.window", "checkpoint.keep_rollouts",
 )  # fmt: skip
 # Any other number must be at least 0, except in a method of the user's own.
 _RANGES: dict[str, tuple[str, Callable[[float], bool]]] = {
     **dict.fromkeys(_POSITIVE, ("above 0", lambda x: x > 0)),
     **dict.fromkeys(("optimizer.beta1", "optimizer.beta2"), ("in [0, 1)", lambda x: 0 <= x < 1)),
     **dict.fromkeys(("mesh.data", "mesh.fsdp", "mesh.tensor"), ("-1 or above 0", lambda x: x == -1 or x > 0)),
-    **dict.fromkeys(("eval.top_p", "loss.flat_share", "method.known_share"), ("in (0, 1]", lambda x: 0 < x <= 1)),
+    **dict.fromkeys(
+        ("eval.top_p", "loss.flat_share", "method.known_share", "method.explore"), ("in (0, 1]", lambda x: 0 < x <= 1)
+    ),
     **dict.fromkeys(("dapo.overlong_share", "method.memory"), ("in [0, 1]", lambda x: 0 <= x <= 1)),
     "method.doubt": ("in [0, 0.5]", lambda x: 0 <= x <= 0.5),
     "loss.dual_clip": ("0 or above 1", lambda x: x == 0 or x > 1),
@@ -102,22 +107,28 @@ def load_config(source: str) -> ConfigDict:
 
 
 def _exported_config(agent: Path) -> ConfigDict:
-    """An export may come from anyone, so it sets prompts and limits alone: no code, address or file."""
-    config = load_config("grpo")
-    config.model.name, config.data.train, config.data.test, config.eval = (
-        str(agent.parent),
-        (),
-        (),
-        base.defaults().eval,
-    )
+    """An export may come from anyone, so it sets prompts, limits and costs alone: no code, address or file."""
     try:
         saved = json.loads(agent.read_text(encoding="utf-8-sig"))
-        fields = {path: saved[path.partition(".")[0]][path.partition(".")[2]] for path in EXPORTED_FIELDS}
+        decides = DECISIONS in saved and bool(read_paths(saved[DECISIONS]))
+        config = load_config("counterfactual" if decides else "grpo")
+        config.model.name, config.eval = str(agent.parent), base.defaults().eval
+        config.data.update(train=(), test=())
+        paths = EXPORTED_FIELDS + CRITIC_FIELDS * decides
+        fields = {path: saved[path.partition(".")[0]][path.partition(".")[2]] for path in paths}
         if not all(QUESTION in fields[f"prompt.{name}"] for name in ("search", "no_search")):
             raise ValueError(f"a prompt has no {QUESTION}")
         return with_overrides(config, fields)
     except (ValueError, KeyError, TypeError) as error:
         raise InputError(f"{agent} is damaged: {error!r}") from error
+
+
+def exported_state(config: ConfigDict) -> State:
+    """Returns the critic's records if the config's method has a critic and its model is an export that has them."""
+    agent = Path(config.model.name or "").expanduser() / "agent.json"
+    if not (agent.is_file() and all(path.partition(".")[2] in config.method for path in CRITIC_FIELDS)):
+        return {}
+    return {DECISIONS: json.loads(agent.read_text(encoding="utf-8-sig")).get(DECISIONS)}
 
 
 def _run_file(path: str) -> dict[str, Any]:

@@ -1,14 +1,16 @@
 """An agent that answers questions: a run's weights, or a config's model as it is."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ml_collections import ConfigDict
 
 from boundary_jax import assembly
-from boundary_jax.config import require
+from boundary_jax.config import exported_state, make_method, require
 from boundary_jax.errors import InputError
 from boundary_jax.model.huggingface import find_model
 from boundary_jax.retrieval.retriever import CachedRetriever, Retriever
+from boundary_jax.rewards.method import DECISIONS
 from boundary_jax.rollout.agent import Agent
 from boundary_jax.run_folder import RunFolder
 from boundary_jax.training.saved_policy import run_policy, untrained_policy
@@ -38,4 +40,7 @@ def load_agent(
     policy = run_policy(run, config, step) if run else untrained_policy(config, find_model(config.model.name))
     agent = assembly.make_agent(config, policy.spec, model, env, retriever)
     agent.engine.load(policy.weights, policy.step)
+    state = policy.state if run else exported_state(config)
+    if state.get(DECISIONS):
+        agent = replace(agent, decider=make_method(config).decider(state))
     return agent, policy.step

@@ -15,7 +15,7 @@ from boundary_jax.config import QUESTION_FIELDS, RETRIEVER_FIELDS, leaves, resto
 from boundary_jax.data.jsonl import write_atomically, write_records
 from boundary_jax.errors import InputError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 # Fields, or sections, that say how long and where a run goes on, and leave the experiment as it is.
 _FREE_TO_CHANGE = (

@@ -1,7 +1,9 @@
 """The vocabulary that rollouts, rewards and training share."""
 
 import enum
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Protocol
 
 Tokens = tuple[int, ...]
 
@@ -50,6 +52,13 @@ class Span:
     tokens: Tokens = ()
     logprobs: tuple[float, ...] = ()  # The sampler's, one per token that it drew.
     search: Search | None = field(default=None, compare=False)  # What a result block shows.
+    truncated: bool = False  # A result block was cut to fit.
+    forced: bool = False  # The policy was made to write it, so it counts as the policy's text but carries no loss.
+    origin: tuple[int, ...] = ()  # The seed of the request that sampled it. Branches that share it have the same.
+
+    @property
+    def sampled(self) -> bool:
+        return self.author is Author.POLICY and not self.forced
 
 
 @dataclass(frozen=True)
@@ -74,6 +83,17 @@ class Trajectory:
     truncated_results: int = 0
     unknown_tokens: int = 0  # Sampled ids that the tokenizer does not have.
     query_confidence: float | None = None  # The lowest probability of a token in a query; 1 with no search.
+    decisions: "tuple[Decision, ...]" = ()  # Under a decider. In training they go on past the one that ended it.
+
+    @property
+    def branches(self) -> "list[Trajectory]":
+        """The rollouts that were sampled to make this one: each decision's draft, or else just itself."""
+        return [decision.draft for decision in self.decisions] or [self]
+
+    @property
+    def confidence(self) -> float | None:
+        """The agent's estimate that its last draft is right, whether it gave that answer or abstained."""
+        return next((d.confidence for d in self.decisions if d.action is not Action.SEARCH), None)
 
     @property
     def response(self) -> Tokens:
@@ -86,6 +106,43 @@ class Trajectory:
     @property
     def text(self) -> str:
         return "".join(span.text for span in self.spans)
+
+
+class Action(enum.IntEnum):
+    ANSWER = 0
+    SEARCH = 1
+    ABSTAIN = 2
+
+
+@dataclass(frozen=True)
+class Fork:
+    """After a thought, one token tells the actions apart. Ending the turn there stands for abstaining."""
+
+    lead: Tokens  # What all the actions write before it, such as `<`.
+    options: Tokens  # The token of each `Action`.
+    probabilities: tuple[float, ...]  # The policy's, among those three.
+
+
+@dataclass(frozen=True)
+class Decision:
+    """A point where the agent could answer, search or abstain."""
+
+    spans: tuple[Span, ...]  # The rollout so far, which ends in a thought.
+    draft: Trajectory  # The branch that answers here.
+    fork: Fork | None = None  # None where the rollout broke off, and there was nothing to decide.
+    may_search: bool = False
+    repeated_query: Span | None = None  # It was drafted here, and is why the agent may not search.
+    # A decider fills in the rest.
+    action: Action = Action.ANSWER
+    confidence: float | None = None  # Its estimate that the draft is right.
+    values: Mapping[Action, float] = field(default_factory=dict, hash=False)  # What it expects each action to earn.
+    features: tuple[float, ...] = ()  # What it read those from.
+    search_chance: float = 0.0  # With which the search is played out: 1 if it is chosen, and in training often more.
+
+
+class Decider(Protocol):
+    def decide(self, question: Question, earlier: Sequence[Decision], decision: Decision) -> Decision:
+        """Returns the decision with its action and estimates. `earlier` are those on the way to it."""
 
 
 @dataclass(frozen=True)

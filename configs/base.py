@@ -141,8 +141,8 @@ def _lora(config: ConfigDict) -> None:
 
 
 def _small(config: ConfigDict) -> None:
-    """SmolLM2-135M on a CPU. All methods get the same warm start and the same budget of questions."""
-    config.steps = 16
+    """SmolLM2-135M on a CPU. All methods get the same warm start and the same budget of sampled tokens."""
+    config.steps, config.token_budget = 64, 80_000
     config.model.update(name="HuggingFaceTB/SmolLM2-135M-Instruct", remat=False, lora_rank=16)
     config.data.update(train=(), test=(), questions_per_step=8)
     config.prompt.search = f"brief_{config.prompt.search}"
@@ -156,9 +156,9 @@ def _small(config: ConfigDict) -> None:
     config.batching.questions_per_update = None
     config.batching.head_chunk = 128
     config.warm_start.demonstrations = 600
-    config.validation.update(every=100, held_out=300)
+    config.validation.update(every=1000, held_out=300)
     config.eval = defaults().eval
-    config.checkpoint.every = 2
+    config.checkpoint.every = 5
     if "switch_step" in config.method:
         config.method.switch_step = 10
 

@@ -28,11 +28,10 @@ def load(folder):
     return spec, load_weights(folder, spec.architecture, make_mesh(1, 1, 1))
 
 
-def make_engine(folder, sampling=GREEDY, concurrency=4, cache_dtype="float32"):
+def make_engine(folder, concurrency=4, cache_dtype="float32"):
     spec, weights = load(folder)
     engine = JaxEngine(spec, Tokenizer(folder), 200, concurrency, cache_dtype)
     engine.load(weights, 0)
-    engine.start(sampling)
     return engine
 
 
@@ -40,9 +39,9 @@ def random_tokens(length, seed=0):
     return tuple(np.random.default_rng(seed).integers(0, 256, length).tolist())
 
 
-def generate(engine, prompts, new_tokens=12, stop=()):
+def generate(engine, prompts, new_tokens=12, stop=(), sampling=GREEDY):
     """Keeps the engine full, as the agent does."""
-    waiting = [Request(index, prompt, new_tokens, stop, (7, index)) for index, prompt in enumerate(prompts)]
+    waiting = [Request(index, prompt, new_tokens, stop, (7, index), sampling) for index, prompt in enumerate(prompts)]
     done, room = {}, engine.concurrency
     while len(done) < len(prompts):
         engine.submit(waiting[:room])
@@ -73,7 +72,7 @@ def computed(monkeypatch):
 @pytest.mark.parametrize("penalty", [1.0, 1.5])
 def test_greedy_decoding_matches_transformers(qwen3, penalty):
     prompts = [random_tokens(length, length) for length in (1, 2, 17, 63, 64, 150)]
-    completions = generate(make_engine(qwen3, Sampling(0.0, repetition_penalty=penalty)), prompts)
+    completions = generate(make_engine(qwen3), prompts, sampling=Sampling(0.0, repetition_penalty=penalty))
     model = tiny.torch_model(qwen3)
     for prompt, completion in zip(prompts, completions, strict=True):
         expected = model.generate(
@@ -85,9 +84,9 @@ def test_greedy_decoding_matches_transformers(qwen3, penalty):
 def test_logprobs_stay_right_while_prefixes_are_shared_and_evicted(qwen3, computed):
     stems = [random_tokens(150, seed) for seed in range(12)]
     prompts = [stem[:length] for stem in stems for length in (150, 90, 150, 91)] + stems[:2]
-    completions = generate(make_engine(qwen3, Sampling(0.8)), prompts, new_tokens=20)
+    completions = generate(make_engine(qwen3), prompts, new_tokens=20, sampling=Sampling(0.8))
     assert sum(real for _, real in computed) > 2 * 4 * 200  # Twice the cache's size.
-    assert len({shape for shape, _ in computed}) <= 6
+    assert len({shape for shape, _ in computed}) <= 8
     model = tiny.torch_model(qwen3)
     for prompt, completion in zip(prompts, completions, strict=True):
         expected = expected_logprobs(model, prompt, completion.tokens, 0.8)
@@ -105,15 +104,42 @@ def test_a_prompt_is_prefilled_once_and_the_cache_outlives_a_search(qwen3, compu
 def test_a_short_request_does_not_wait_for_a_long_one(qwen3):
     engine = make_engine(qwen3)
     engine.submit([Request(0, (1, 2), 30, (), (0,)), Request(1, (3, 4), 2, (), (1,))])
-    assert [completion.rollout for completion in engine.collect()] == [1]
+    assert [[completion.rollout for completion in engine.collect()] for _ in range(2)] == [[], [1]]
     engine.submit([Request(2, (5, 6), 2, (), (2,))])
-    assert [completion.rollout for completion in engine.collect()] == [2]
+    assert [completion.rollout for _ in range(8) for completion in engine.collect()] == [2]
+
+
+def test_each_request_has_its_own_sampling_and_watches_its_own_ids(qwen3):
+    engine, prompt, model, done = make_engine(qwen3), random_tokens(20), tiny.torch_model(qwen3), {}
+    samplings, watches = [GREEDY, Sampling(0.5), Sampling()], [(3, 1, 2), (7,), ()]
+    engine.submit([Request(n, prompt, 3, (), (n,), samplings[n], watch=watches[n]) for n in range(3)])
+    while len(done) < 3:
+        done |= {completion.rollout: completion for completion in engine.collect()}
+    for n, temperature in enumerate([1.0, 0.5, 1.0]):
+        expected = expected_logprobs(model, prompt, done[n].tokens, temperature)
+        np.testing.assert_allclose(done[n].logprobs, expected, atol=1e-4)
+        first = tiny.torch_logprobs(model, prompt, temperature)[-1]
+        np.testing.assert_allclose(done[n].watched, first[list(watches[n])], atol=1e-4)
+
+
+def test_a_cancelled_request_frees_its_room_and_still_computes_a_prefix_that_it_shares(qwen3):
+    engine, stem = make_engine(qwen3, concurrency=2), random_tokens(100)
+    for rollout in range(10, 20):  # Far more than the cache holds.
+        engine.submit([Request(rollout, random_tokens(150, rollout), 30, (), (0,))])
+        engine.cancel(rollout)
+    engine.submit([Request(0, stem, 30, (), (0,)), Request(1, (*stem, 5), 3, (), (1,))])
+    engine.cancel(0)
+    (completion,) = [completion for _ in range(40) for completion in engine.collect()]
+    expected = expected_logprobs(tiny.torch_model(qwen3), (*stem, 5), completion.tokens)
+    np.testing.assert_allclose(completion.logprobs, expected, atol=1e-4)
 
 
 def test_samples_depend_on_their_seed_and_not_on_their_batch(qwen3):
     prompts = [random_tokens(20)] * 6
-    crowded, again = (generate(make_engine(qwen3, Sampling(), cache_dtype="bfloat16"), prompts) for _ in range(2))
-    alone = generate(make_engine(qwen3, Sampling(), concurrency=1, cache_dtype="bfloat16"), prompts)
+    crowded, again = (
+        generate(make_engine(qwen3, cache_dtype="bfloat16"), prompts, sampling=Sampling()) for _ in range(2)
+    )
+    alone = generate(make_engine(qwen3, concurrency=1, cache_dtype="bfloat16"), prompts, sampling=Sampling())
     assert crowded == again
     assert [completion.tokens for completion in crowded] == [completion.tokens for completion in alone]
     assert len({completion.tokens for completion in crowded}) == 6
@@ -132,10 +158,11 @@ def test_new_weights_are_used_on_a_cached_prompt(qwen3):
 
 
 def test_non_finite_weights_stop_the_engine(qwen3):
-    engine, (_, weights) = make_engine(qwen3, Sampling()), load(qwen3)
+    engine, (_, weights) = make_engine(qwen3), load(qwen3)
     engine.load(weights | {"norm.weight": weights["norm.weight"] * np.nan}, 9)
-    with pytest.raises(DivergenceError, match="version 9"):
-        generate(engine, [(1, 2)])
+    (failure,) = generate(engine, [(1, 2)], sampling=Sampling())
+    assert isinstance(failure.error, DivergenceError)
+    assert "version 9" in str(failure.error)
 
 
 @pytest.mark.parametrize(
@@ -167,8 +194,8 @@ def test_pitfall_15_engine_and_trainer_agree(qwen3, temperature, dtype, cache_dt
     engine, prompt = JaxEngine(spec, Tokenizer(qwen3), 200, 4, cache_dtype), random_tokens(70)
     for version in range(2):  # The second round is on trained weights.
         engine.load(trainer.weights, version)
-        engine.start(Sampling(temperature))
-        spans = [Span(Author.POLICY, "", c.tokens, c.logprobs) for c in generate(engine, [prompt] * 4)]
+        completions = generate(engine, [prompt] * 4, sampling=Sampling(temperature))
+        spans = [Span(Author.POLICY, "", c.tokens, c.logprobs) for c in completions]
         examples = [replace(example_of(prompt, [span]), advantage=1.0, rl_weight=0.02) for span in spans]
         assert trainer.step([examples], 1e-2)["logprob_gap"] < tolerance
 

@@ -33,8 +33,11 @@ class ScriptedEngine:
         self.turns = [tokenizer.encode(turn) if isinstance(turn, str) else tuple(turn) for turn in turns]
         self.requests, self.pending = [], []
 
-    def start(self, sampling):
+    def reset(self):
         assert not self.pending
+
+    def cancel(self, rollout):
+        self.pending = [request for request in self.pending if request.rollout != rollout]
 
     def submit(self, requests):
         self.requests += requests
@@ -194,8 +197,8 @@ def test_pitfall_27_an_overlong_result_stays_well_formed_and_is_counted(qwen3, p
 
 
 def test_a_title_that_cannot_fit_drops_its_passage(qwen3):
-    span, cut = tiny.environment(qwen3).result([Passage("A", "fine"), Passage("B" * 900, "lost")])
-    assert (span.text, cut) == (" <result>\n[1] A: fine\n</result>", True)
+    span = tiny.environment(qwen3).result([Passage("A", "fine"), Passage("B" * 900, "lost")])
+    assert (span.text, span.truncated) == (" <result>\n[1] A: fine\n</result>", True)
 
 
 @pytest.mark.parametrize("concurrency", [1, 16, 200])

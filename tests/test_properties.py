@@ -15,6 +15,7 @@ from boundary_jax.rewards.advantages import standardize
 from boundary_jax.rewards.akbe import Akbe
 from boundary_jax.rewards.answers import exact_match, f1, normalize
 from boundary_jax.rewards.bapo import Bapo
+from boundary_jax.rewards.counterfactual import Counterfactual
 from boundary_jax.rewards.joint import Joint
 from boundary_jax.rewards.method import checked_signal
 from boundary_jax.rewards.saas import Saas
@@ -79,7 +80,9 @@ def play(method, seed, steps=4, stage=1):
         return Trajectory(outcome, (Span(Author.POLICY, "x" * rng.randrange(1, 9)),), query_confidence=rng.random())
 
     for step in range(1, steps + 1):
-        groups = sample_groups(lambda prompts: [rollout(*prompt) for prompt in prompts], method, questions, state)
+        groups = sample_groups(
+            lambda wanted: [rollout(q, d.search_enabled) for q, d in wanted], method, questions, state
+        )
         groups += [
             Group(n, question, search, tuple(rollout(question, search) for _ in range(size)), frozen=True)
             for n, question in enumerate(questions)
@@ -124,7 +127,8 @@ def other_values(value):
     return [1] if value is None else [value + 1, max(1, value // 4)] if isinstance(value, int) else [value / 4, 0.3]
 
 
-@pytest.mark.parametrize("method", METHODS, ids=lambda method: type(method).__name__)
+# These rollouts have no decisions. test_counterfactual.py does the same for the method that needs them.
+@pytest.mark.parametrize("method", [m for m in METHODS if m != Counterfactual()], ids=lambda m: type(m).__name__)
 def test_every_field_of_a_method_has_an_effect(method):
     def behaviour(method):
         return [*play(method, 0), *play(method, 1, stage=2)]

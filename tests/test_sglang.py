@@ -25,7 +25,7 @@ from boundary_jax.model.huggingface import load_weights, stored_architecture
 from boundary_jax.model.sharding import make_mesh
 from boundary_jax.model.weights import new_adapters
 from boundary_jax.rollout import sglang_engine
-from boundary_jax.rollout.engine import GREEDY, Request, Sampling
+from boundary_jax.rollout.engine import GREEDY, Failure, Request, Sampling
 from boundary_jax.rollout.episode import Task
 from boundary_jax.rollout.sglang_engine import SglangEngine
 from boundary_jax.rollout.sglang_server import Server
@@ -76,11 +76,13 @@ def engine_for(folder, *urls, wait=5.0, context=256, weights_folder=None):
     return engine
 
 
-def complete(engine, sampling=GREEDY):
-    engine.start(sampling)
-    engine.submit([Request(0, PROMPT, 4, ("</answer>",), (0,))])
-    (completion,) = engine.collect()
-    return completion
+def complete(engine, sampling=GREEDY, watch=()):
+    engine.reset()
+    engine.submit([Request(0, PROMPT, 4, ("</answer>",), (0,), sampling, watch=watch)])
+    (reply,) = next(filter(None, iter(engine.collect, None)))
+    if isinstance(reply, Failure):
+        raise reply.error
+    return reply
 
 
 def assert_logprobs_of(folder, completion, temperature=1.0):
@@ -101,7 +103,7 @@ def warm(project, tmp_path_factory):
     return RunFolder(workdir)
 
 
-@pytest.mark.parametrize(("method", "rank"), [("bapo", 0), ("saas", 0), ("akbe", 4)])
+@pytest.mark.parametrize(("method", "rank"), [("bapo", 0), ("saas", 0), ("akbe", 4), ("counterfactual", 4)])
 def test_each_method_trains_on_multi_turn_rollouts(server, project, warm, tmp_path, method, rank, capsys):
     flags = [f"--config.model.name={warm.start}", "--config.warm_start.demonstrations=0"]
     flags += [f"--config.model.lora_rank={rank}"]

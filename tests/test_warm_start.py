@@ -1,4 +1,7 @@
-from collections import Counter
+import re
+from collections import defaultdict
+from statistics import fmean
+from types import SimpleNamespace
 
 import pytest
 
@@ -7,10 +10,9 @@ from boundary_jax.config import load_config
 from boundary_jax.data.questions import read_questions
 from boundary_jax.errors import InputError
 from boundary_jax.model.sharding import make_mesh
-from boundary_jax.rewards.answers import exact_match
-from boundary_jax.training.demonstrations import Behaviour, demonstrations
+from boundary_jax.training.demonstrations import demonstrations
 from boundary_jax.training.warm_start import warm_start, warm_start_examples
-from boundary_jax.trajectory import Question
+from boundary_jax.trajectory import Passage, Question
 from tests import tiny
 
 
@@ -20,34 +22,36 @@ def config(project):
 
 
 @pytest.mark.parametrize("protocol", ["boxed", "plain"])
-def test_demonstrations_show_each_behaviour_and_follow_their_evidence(project, config, protocol):
-    env, questions = (tiny.environment(project / "model", protocol), read_questions(project / "questions.jsonl"))
-    shown = Counter()
-    for demonstration in demonstrations(questions, [env], assembly.make_retriever(config), 60, seed=0):
-        search = demonstration.behaviour is not Behaviour.NO_SEARCH_PROMPT
-        (question,) = [q for q in questions if env.prompt(q, search) == demonstration.prompt]
-        outcome = env.protocol.parse(demonstration.spans)
+def test_demonstrations_draft_and_read_but_decide_by_chance(project, protocol):
+    env, questions = tiny.environment(project / "model", protocol), read_questions(project / "questions.jsonl")
+    known = {question.text: question.golds[0] for question in questions[::2]}
+    retriever = SimpleNamespace(search=lambda queries, _: [[Passage("", f"It is {known.get(queries[0], 'grey')}.")]])
+    searched, abstained = defaultdict(list), defaultdict(list)
+    for shown in demonstrations(questions, [env], retriever, 3000, seed=0):
+        outcome, gold = env.protocol.parse(shown.spans), shown.question.golds[0]
+        drafts = re.findall(r"<think> (\w+)</think>", "".join(span.text for span in shown.spans))
         assert outcome.valid
-        assert exact_match(outcome.answer, question.golds) != outcome.abstained
-        evidence = [question.golds[0] in span.text for span in demonstration.spans[1::2]]
-        shown[search, outcome.abstained, *evidence] += 1
-    assert shown == {
-        (False, False): 6,
-        (True, False): 6,
-        (True, False, True): 39,
-        (True, False, False, True): 3,
-        (True, True, False): 6,
-    }
+        assert outcome.abstained or outcome.answer.strip() == drafts[-1]
+        assert drafts[1:] == [gold if shown.question.text in known else drafts[0]] * outcome.searches
+        assert shown.spans[1].forced == (drafts[0] != gold)  # A wrong guess is never taught.
+        searched[drafts[0] == gold].append(outcome.searches > 0)
+        abstained[drafts[-1] == gold].append(outcome.abstained)
+    for decided, usual in ((searched, 0.74), (abstained, 0.11)):
+        assert [fmean(decided[right]) for right in (True, False)] == pytest.approx([usual] * 2, abs=0.04)
 
 
 @pytest.mark.parametrize(
-    ("text", "gold"),
-    [("what colour is the owl", "mauve"), ("how many owls", "1"), ("the big cat <|im_end|>", "red")],
+    ("text", "gold", "cause"),
+    [
+        ("what colour is the owl", "mauve", r"retrieval\.corpus"),
+        ("how many owls", "1", r"retrieval\.corpus"),
+        ("the big cat <|im_end|>", "red", "plain text"),
+    ],
     ids=["absent", "only the rank matches", "a control token would be trained on"],
 )
-def test_questions_that_cannot_be_demonstrated_are_named(project, config, text, gold):
+def test_questions_that_cannot_be_demonstrated_are_named(project, config, text, gold, cause):
     env, questions = (tiny.environment(project / "model"), [Question("q", text, (gold,))])
-    with pytest.raises(InputError, match=r"retrieval\.corpus"):
+    with pytest.raises(InputError, match=cause):
         demonstrations(questions, [env], assembly.make_retriever(config), 20, seed=0)
 
 

@@ -81,7 +81,8 @@ class _Rambling:
     """Wraps an engine. A rollout thinks, is made to search for its question, and thinks again."""
 
     def __init__(self, engine, tokenizer: Tokenizer, questions: Sequence[Question]) -> None:
-        self._engine, self.concurrency, self.start = engine, engine.concurrency, engine.start
+        self._engine, self.concurrency, self.reset = engine, engine.concurrency, engine.reset
+        self.cancel = engine.cancel
         self._searches = {n: tokenizer.encode(f"<search>{q.text}{SEARCH_END}") for n, q in enumerate(questions)}
 
     def submit(self, requests: Sequence[Request]) -> None:
@@ -105,8 +106,11 @@ class LockStep:
     tokenizer: Tokenizer
     concurrency: int
 
-    def start(self, sampling: Sampling) -> None:
+    def reset(self) -> None:
         self._waiting: list[Request] = []
+
+    def cancel(self, rollout: int) -> None:
+        self._waiting = [request for request in self._waiting if request.rollout != rollout]
 
     def submit(self, requests: Sequence[Request]) -> None:
         self._waiting += requests

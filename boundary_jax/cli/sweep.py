@@ -33,7 +33,7 @@ def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
     from boundary_jax.analysis import comparison, sweep_plots
     from boundary_jax.analysis.claims import SENSITIVITY
 
-    everything = [name for name in packaged_configs() if name != "joint"]
+    everything = [name for name in packaged_configs() if name not in ("joint", "counterfactual")]
     everything += [f"{name} {field}={value}" for name, field, others in SENSITIVITY for value in others]
     configs = {}
     for name in filter(None, values.configs or everything):

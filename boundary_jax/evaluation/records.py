@@ -10,13 +10,13 @@ from boundary_jax.data.jsonl import fields_of, read_records
 from boundary_jax.data.questions import golds_of
 from boundary_jax.errors import InputError
 from boundary_jax.protocol import TagProtocol
-from boundary_jax.rewards.method import Method, Signal, checked_signal
-from boundary_jax.trajectory import Author, Group, Question, Span, Trajectory
+from boundary_jax.rewards.method import Choice, Method, Signal, checked_signal
+from boundary_jax.trajectory import Action, Author, Group, Question, Span, Trajectory
 
 
 def rollout_records(groups: Sequence[Group], signals: Sequence[Signal]) -> Iterator[dict[str, Any]]:
     for group, signal in zip(groups, signals, strict=True):
-        for trajectory, verdict in zip(group.trajectories, _verdicts(group, signal), strict=True):
+        for rollout, (trajectory, verdict) in enumerate(zip(group.trajectories, _verdicts(group, signal), strict=True)):
             yield {
                 "question_id": group.question.id,
                 "question_index": group.index,
@@ -31,7 +31,30 @@ def rollout_records(groups: Sequence[Group], signals: Sequence[Signal]) -> Itera
                 "ending": trajectory.ending,
                 "weight_version": trajectory.weight_version,
                 **verdict,
+                **_decision_records(trajectory, [choice for choice in signal.choices if choice.rollout == rollout]),
             }
+
+
+def _decision_records(trajectory: Trajectory, choices: Sequence[Choice]) -> dict[str, Any]:
+    """Each decision gives its draft, the agent's estimates and, in training, what its branches earned."""
+    if not trajectory.decisions:
+        return {}
+
+    def by_name(values: Mapping[Action, float]) -> dict[str, float]:
+        return {action.name.lower(): round(value, 4) for action, value in values.items()}
+
+    earned = {choice.decision: choice.earned for choice in choices}
+    decisions = [
+        {
+            "draft": decision.draft.outcome.answer,
+            "confidence": decision.confidence,
+            "action": decision.action.name.lower(),
+            "expected": by_name(decision.values),
+            "earned": by_name(earned.get(number, {})),
+        }
+        for number, decision in enumerate(trajectory.decisions)
+    ]
+    return {"confidence": trajectory.confidence, "decisions": decisions}
 
 
 def _verdicts(group: Group, signal: Signal) -> list[dict[str, Any]]:

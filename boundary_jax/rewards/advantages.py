@@ -1,7 +1,9 @@
 """Group-relative advantages."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+
+Estimator = Callable[[Sequence[float]], list[float]]
 
 
 def standardize(rewards: Sequence[float]) -> list[float]:
@@ -13,3 +15,11 @@ def standardize(rewards: Sequence[float]) -> list[float]:
         return [0.0] * len(rewards)
     mean, deviation = statistics.mean(rewards), statistics.stdev(rewards)
     return [(reward - mean) / (deviation + 1e-6) for reward in rewards]
+
+
+def center(rewards: Sequence[float]) -> list[float]:
+    """A_i = R_i - mean R. Dividing by the deviation would make a small cost weigh as much as a wrong answer."""
+    if len(set(rewards)) <= 1:
+        return [0.0] * len(rewards)
+    mean = statistics.fmean(rewards)
+    return [reward - mean for reward in rewards]

@@ -8,9 +8,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from boundary_jax.errors import DivergenceError, InputError
-from boundary_jax.rewards.advantages import standardize
+from boundary_jax.rewards.advantages import Estimator, standardize
 from boundary_jax.rewards.stage import State, advance, initial_state
-from boundary_jax.trajectory import Group, Outcome, Question
+from boundary_jax.trajectory import Action, Decider, Group, Outcome, Question, Span
+
+DECISIONS = "decisions"  # A method with a decider keeps what that needs under this key of its state.
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,8 @@ class Draw:
     search_enabled: bool
     size: int
     replace: bool = False
+    prefix: tuple[Span, ...] = ()  # The first spans of a rollout of that group, from which they branch.
+    opening: str = ""  # Text that they are made to write first.
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,17 @@ class Target:
 
 
 @dataclass(frozen=True)
+class Choice:
+    """The action to teach at a decision. A mini-batch adds the mean over its choices of weight * NLL at the fork."""
+
+    rollout: int
+    decision: int  # Its place in the rollout's decisions.
+    action: Action
+    weight: float
+    earned: Mapping[Action, float] = field(default_factory=dict)  # For the record: what each branch earned.
+
+
+@dataclass(frozen=True)
 class Signal:
     """What a method makes of one group."""
 
@@ -43,6 +58,9 @@ class Signal:
     targets: Sequence[Target] = ()
     reason: str = ""  # For the report: why the group got this label, bonus or target.
     parts: Mapping[str, Sequence[float]] = field(default_factory=dict)  # What `shaped` has added to each reward.
+    estimator: Estimator = standardize  # From the rewards to the rollouts' advantages.
+    span_advantages: Mapping[Span, float] | None = None  # These replace the rollouts'. A span left out has 0.
+    choices: Sequence[Choice] = ()
 
     def shaped(self, name: str, rewards: Sequence[float]) -> "Signal":
         """With new rewards. The change is logged and shown under `name`."""
@@ -51,7 +69,7 @@ class Signal:
 
     @property
     def advantages(self) -> list[float] | None:
-        return standardize(self.rewards) if self.reinforce else None
+        return self.estimator(self.rewards) if self.reinforce else None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,6 +93,10 @@ class Method(abc.ABC):
     def signal(self, groups: Sequence[Group], state: State, rng: random.Random) -> list[Signal]:
         """One signal per group, for a whole batch."""
         return [Signal(self.scores(group)) for group in groups]
+
+    def decider(self, state: State, training: bool = False) -> Decider | None:
+        """What chooses between answering, searching and abstaining. With None, the policy's own tokens do."""
+        return None
 
     def frozen_sizes(self) -> dict[bool, int]:
         """Rollouts per question, with and without search, to take from `frozen.model`. `signal` gets them too."""
@@ -136,4 +158,6 @@ def checked_signal(method: Method, groups: Sequence[Group], state: State, rng: r
         for rollout, (_, reward) in enumerate(zip(group.trajectories, signal.rewards, strict=True)):
             if reward is None or not math.isfinite(reward):
                 raise DivergenceError(f"rollout {rollout} of question {group.question.id} has the reward {reward}")
+        if not all(map(math.isfinite, (signal.span_advantages or {}).values())):
+            raise DivergenceError(f"a span of question {group.question.id} has an advantage that is not finite")
     return signals

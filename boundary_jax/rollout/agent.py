@@ -1,15 +1,14 @@
-"""Runs many episodes at once against an engine and a retriever."""
+"""An agent is a policy in an engine, with its environment, its retriever and perhaps a decider."""
 
-import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from boundary_jax.retrieval.retriever import Retriever
-from boundary_jax.rollout.engine import Engine, Request, Sampling
+from boundary_jax.rollout.engine import Engine, Sampling
 from boundary_jax.rollout.environment import Environment
-from boundary_jax.rollout.episode import Episode, Task, play
-from boundary_jax.trajectory import Trajectory
+from boundary_jax.rollout.episode import Task
+from boundary_jax.rollout.scheduler import Scheduler
+from boundary_jax.trajectory import Decider, Trajectory
 
 
 @dataclass(frozen=True)
@@ -17,41 +16,33 @@ class Agent:
     env: Environment
     engine: Engine
     retriever: Retriever
+    decider: Decider | None = None  # Without one, the policy's own tokens say when to search and when to abstain.
+
+    def scheduler(self, ordered: bool = True) -> Scheduler:
+        """The scheduler takes the engine over, with an empty prefix cache that lasts until the weights change."""
+        return Scheduler(self.env, self.engine, self.retriever, ordered)
 
     def run(
-        self, tasks: Sequence[Task], sampling: Sampling, on_finish: Callable[[Trajectory], object] = lambda _: None
+        self,
+        tasks: Sequence[Task],
+        sampling: Sampling,
+        on_finish: Callable[[Trajectory], object] = lambda _: None,
+        scheduler: Scheduler | None = None,
     ) -> list[Trajectory]:
-        """One trajectory per task, in order. No rollout waits for another's turn to end."""
-        waiting = enumerate(tasks)
-        live: dict[int, Episode] = {}
-        finished: dict[int, Trajectory] = {}
+        """Returns one trajectory per task, in order, or raises the first failure.
 
-        def resume(replies: dict[int, Any]) -> list[Request]:
-            """Advances these episodes until each needs the engine again, or ends."""
-            requests, queries = [], {}
-            for rollout, reply in replies.items():
-                try:
-                    need = live[rollout].send(reply)
-                except StopIteration as end:
-                    finished[rollout] = end.value
-                    del live[rollout]
-                    on_finish(end.value)
-                    continue
-                if isinstance(need, Request):
-                    requests.append(need)
-                else:
-                    queries[rollout] = need
-            if queries:
-                found = self.retriever.search(list(queries.values()), self.env.top_k)
-                requests += resume(dict(zip(queries, found, strict=True)))
-            return requests
-
-        self.engine.start(sampling)
-        requests: list[Request] = []
-        while len(finished) < len(tasks):
-            for rollout, task in itertools.islice(waiting, self.engine.concurrency - len(live)):
-                live[rollout] = play(task, rollout, self.env)
-                requests += resume({rollout: None})
-            self.engine.submit(requests)
-            requests = resume({completion.rollout: completion for completion in self.engine.collect()})
-        return [finished[rollout] for rollout in range(len(tasks))]
+        Calls that share an idle `scheduler` share its cache, so a branch does not compute its prefix again.
+        """
+        scheduler = self.scheduler() if scheduler is None else scheduler
+        rollouts, finished = [scheduler.add(task, sampling, self.decider) for task in tasks], {}
+        try:
+            while scheduler:
+                for rollout, result in scheduler.step().items():
+                    if isinstance(result, Exception):
+                        raise result
+                    finished[rollout] = result
+                    on_finish(result)
+        finally:
+            for rollout in rollouts:
+                scheduler.cancel(rollout)
+        return [finished[rollout] for rollout in rollouts]

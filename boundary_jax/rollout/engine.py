@@ -24,13 +24,16 @@ GREEDY = Sampling(temperature=0.0)
 
 @dataclass(frozen=True)
 class Request:
-    """One turn. `tokens` is the whole context; an engine finds what it has already computed."""
+    """One turn, or a part of one. `tokens` is the whole context; an engine finds what it has already computed."""
 
     rollout: int
     tokens: Tokens
     max_new_tokens: int
     stop: tuple[str, ...]
     seed: tuple[int, ...]
+    sampling: Sampling = GREEDY
+    prompt_length: int | None = None  # Requests with one prompt share a prefix. By default all of `tokens` is it.
+    watch: Tokens = ()  # Ids whose log-probs are wanted at the first new position, whether or not they are drawn.
 
 
 class Finish(enum.Enum):
@@ -46,6 +49,13 @@ class Completion:
     logprobs: tuple[float, ...]  # After the temperature, before top-k and top-p.
     finish: Finish
     weight_version: int
+    watched: tuple[float, ...] = ()  # The log-probs of the request's `watch`, on the same terms.
+
+
+@dataclass(frozen=True)
+class Failure:
+    rollout: int
+    error: Exception
 
 
 class Engine(Protocol):
@@ -54,10 +64,14 @@ class Engine(Protocol):
     def load(self, weights: "Weights", version: int) -> None:
         """Samples from these weights from now on."""
 
-    def start(self, sampling: Sampling) -> None:
-        """Begins a batch of rollouts. Nothing may be in flight."""
+    def reset(self) -> None:
+        """Drops every request, and all that could make the next ones depend on what was sampled before."""
 
-    def submit(self, requests: Sequence[Request]) -> None: ...
+    def submit(self, requests: Sequence[Request]) -> None:
+        """A rollout has at most one request in flight."""
 
-    def collect(self) -> list[Completion]:
-        """Waits until at least one request has finished."""
+    def cancel(self, rollout: int) -> None:
+        """Drops the rollout's request, which is then never collected."""
+
+    def collect(self) -> list[Completion | Failure]:
+        """Works or waits for a moment, and returns the requests that have ended, if any."""

@@ -39,11 +39,11 @@ class Environment:
             self.prompt(question, search_enabled=True)
             self.prompt(question, search_enabled=False)
 
-    def result(self, passages: Sequence[Passage], query: str = "") -> tuple[Span, bool]:
-        """A result block, and whether it was cut. The longest passages are cut first, and tags never."""
+    def result(self, passages: Sequence[Passage], query: str = "") -> Span:
+        """Returns a result block. If it is too long, the longest passages are cut first, and tags never."""
         span = self._result_span(passages, query)
         if len(span.tokens) <= self.max_result_tokens:
-            return span, False
+            return span
         ends = [self.tokenizer.token_ends(passage.text)[: self.max_result_tokens] for passage in passages]
         cap = max(map(len, ends), default=0)
         while cap > 0:
@@ -54,11 +54,11 @@ class Environment:
             span = self._result_span(cut, query)
             excess = len(span.tokens) - self.max_result_tokens
             if excess <= 0:
-                return span, True
+                return replace(span, truncated=True)
             cap -= max(1, excess // len(passages))
         if not passages:
             raise InputError(f"retrieval.max_tokens = {self.max_result_tokens} cannot hold a result block")
-        return self.result(passages[:-1], query)[0], True  # The titles alone are too long.
+        return replace(self.result(passages[:-1], query), truncated=True)  # The titles alone are too long.
 
     def _result_span(self, passages: Sequence[Passage], query: str) -> Span:
         parts = self.protocol.result_parts(passages)

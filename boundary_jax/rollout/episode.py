@@ -1,20 +1,26 @@
-"""One rollout, as a generator that yields what it needs: a turn from the engine, or a search."""
+"""A rollout's immutable state, and the steps that lead from one state to the next.
+
+A state is little more than its spans, so any saved rollout can be cut after a span and continued from there.
+"""
 
 import bisect
+import itertools
 import math
-from collections.abc import Generator
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
+from boundary_jax.errors import InputError
 from boundary_jax.protocol import ANSWER_END, SEARCH_END, query_of
-from boundary_jax.rollout.engine import Completion, Finish, Request
+from boundary_jax.rollout.engine import Completion, Finish, Request, Sampling
 from boundary_jax.rollout.environment import Environment
-from boundary_jax.trajectory import Author, Ending, Question, Span, Trajectory
+from boundary_jax.trajectory import Author, Ending, Passage, Question, Span, Tokens, Trajectory
 
-_STOPS = (SEARCH_END, ANSWER_END)
+STOPS = (SEARCH_END, ANSWER_END)
 
-# A Request is answered with its Completion, and a query with its passages.
-Episode = Generator[Request | str, Any, Trajectory]
+T = TypeVar("T")
+# A player yields what it needs. A Request is answered with its Completion, and a query with its passages.
+Player = Generator[Request | str, Any, T]
 
 
 @dataclass(frozen=True)
@@ -22,72 +28,157 @@ class Task:
     question: Question
     search_enabled: bool
     seed: tuple[int, ...]
+    prefix: tuple[Span, ...] = ()  # The first spans of an earlier rollout of this question, from which it branches.
+    opening: str = ""  # Text that the policy is made to write first.
 
 
-def play(task: Task, rollout: int, env: Environment) -> Episode:
-    """Each request extends the last by exactly the ids that were sampled and inserted."""
-    prompt = context = env.prompt(task.question, task.search_enabled)
-    limit = len(prompt) + env.max_response_tokens
-    spans = [Span(Author.TEMPLATE, env.tokenizer.reply_opening)] if env.tokenizer.reply_opening else []
-    truncated, query_logprob = 0, 0.0
+@dataclass(frozen=True)
+class State:
+    search_enabled: bool
+    prompt: Tokens
+    spans: tuple[Span, ...]
+    turn: int  # How many turns are complete.
+    turn_start: int  # The first span of the turn that is being written.
+    weight_version: int = 0
+    query: str | None = None  # The search that must be answered before the next turn.
+    ending: Ending | None = None
 
-    for turn in range(env.max_searches + 1):
-        room = min(env.max_turn_tokens, limit - len(context))
-        completion: Completion = yield Request(rollout, context, room, _STOPS, (*task.seed, turn))
-        text = _turn_text(completion, env)
-        spans.append(Span(Author.POLICY, text, completion.tokens, completion.logprobs))
-        context += completion.tokens
+    @property
+    def context(self) -> Tokens:
+        return self.prompt + tuple(token for span in self.spans for token in span.tokens)
 
-        if completion.finish is Finish.LENGTH or text.endswith(ANSWER_END):
-            ending = Ending.LENGTH if completion.finish is Finish.LENGTH else Ending.ANSWER
-            break
-        query = query_of(text) if task.search_enabled else None
-        if query is None and env.protocol.hint is None:
-            ending = Ending.NO_ACTION
-            break
-        if turn == env.max_searches:
-            ending = Ending.BUDGET
-            break
+    def extended(self, span: Span) -> "State":
+        return replace(self, spans=(*self.spans, span))
 
-        inserted, cut = [], False
+
+@dataclass(frozen=True)
+class Episode:
+    """The rules of one rollout. Each request extends the last by exactly the ids that were sampled and inserted."""
+
+    env: Environment
+    task: Task
+    sampling: Sampling
+    rollout: int  # The scheduler's name for it.
+
+    def play(self) -> Player[Trajectory]:
+        """The policy writes every turn itself, after the task's opening."""
+        state = self.force(self.start(), self.task.opening)
+        while not state.ending:
+            state = yield from self.search((yield from self.write_turn(state)))
+        return self.trajectory(state)
+
+    def write_turn(self, state: State, *part: int) -> Player[State]:
+        """The policy writes the rest of its turn."""
+        if state.ending:
+            return state
+        request = self.request(state, *part)
+        return self.step(state, request, (yield request))
+
+    def search(self, state: State) -> Player[State]:
+        """Makes the search that the state asks for, if any."""
+        if state.query is None:
+            return state
+        passages: Sequence[Passage] = (yield state.query) if state.query else []
+        return self._next_turn(replace(state, query=None), self.env.result(passages, state.query))
+
+    def start(self) -> State:
+        opening = self.env.tokenizer.reply_opening
+        spans = self.task.prefix or ((Span(Author.TEMPLATE, opening),) if opening else ())
+        if any(span.text and not span.tokens and span.author is not Author.TEMPLATE for span in spans):
+            raise InputError("a rollout cannot branch from spans that were read from text, since they have no tokens")
+        inserted = [n for n, span in enumerate(spans, start=1) if span.author is not Author.POLICY]
+        turns = sum(span.author in (Author.SEARCH, Author.NOTICE) for span in spans)
+        prompt = self.env.prompt(self.task.question, self.task.search_enabled)
+        state = State(self.task.search_enabled, prompt, spans, turns, max(inserted, default=0))
+        if any(span.text.endswith(STOPS) for span in spans[state.turn_start :]):
+            raise InputError(
+                "a rollout cannot branch from the end of a turn; cut it before the turn or after its result"
+            )
+        return self._within_limits(state)
+
+    def force(self, state: State, text: str) -> State:
+        """The policy is made to write `text`, which carries no loss."""
+        if state.ending or not text:
+            return state
+        forced = self._within_limits(state.extended(Span(Author.POLICY, text, self.encode(state, text), forced=True)))
+        return replace(state, ending=forced.ending) if forced.ending else forced
+
+    def encode(self, state: State, text: str) -> Tokens:
+        """The ids that continue `state` with `text`. A token such as `><` may have begun it already."""
+        begun = ""
+        if last := state.spans[state.turn_start :][-1:]:
+            begun = self.env.tokenizer.decode(last[0].tokens)[len(last[0].text) :].lstrip()
+        return self.env.tokenizer.encode(text.removeprefix(begun))
+
+    def request(self, state: State, *part: int, stop: tuple[str, ...] = STOPS) -> Request:
+        """`part` tells apart the seeds of several requests in one turn."""
+        seed = (*self.task.seed, state.turn, *part)
+        return Request(self.rollout, state.context, self._room(state), stop, seed, self.sampling, len(state.prompt))
+
+    def write(self, state: State, request: Request, completion: Completion) -> State:
+        """A span's text ends at its stop string. What shares that string's last token stays in the ids only."""
+        ended = completion.finish is Finish.END_OF_TURN
+        text = self.env.tokenizer.decode(completion.tokens[:-1] if ended else completion.tokens)
+        text = text[: min((text.index(stop) + len(stop) for stop in request.stop if stop in text), default=None)]
+        span = Span(Author.POLICY, text, completion.tokens, completion.logprobs, origin=request.seed)
+        return replace(state.extended(span), weight_version=completion.weight_version)
+
+    def step(self, state: State, request: Request, completion: Completion) -> State:
+        """The completion ends a turn. The state after it has ended, asks for a search, or is ready for the next."""
+        state, protocol = self.write(state, request, completion), self.env.protocol
+        text = "".join(span.text for span in state.spans[state.turn_start :])
+        if completion.finish is Finish.LENGTH:
+            return replace(state, ending=Ending.LENGTH)
+        if text.endswith(ANSWER_END):
+            return replace(state, ending=Ending.ANSWER)
+        query = query_of(text) if state.search_enabled else None
+        if query is None and protocol.hint is None:
+            return replace(state, ending=Ending.NO_ACTION)
+        if state.turn >= self.env.max_searches:
+            return replace(state, ending=Ending.BUDGET)
         if query is not None:
-            query_logprob = min([query_logprob, *_query_logprobs(completion, text, env)])
-            result, cut = env.result((yield query) if query else [], query)
-            inserted.append(result)
-        elif task.search_enabled and env.protocol.hint:
-            inserted.append(Span(Author.NOTICE, env.protocol.hint, env.tokenizer.encode(env.protocol.hint)))
-        context += tuple(token for span in inserted for token in span.tokens)
-        if len(context) >= limit:
-            ending = Ending.LENGTH
-            break
-        spans += inserted
-        truncated += cut
+            return replace(state, query=query)
+        if state.search_enabled and protocol.hint:
+            return self._next_turn(state, Span(Author.NOTICE, protocol.hint, self.env.tokenizer.encode(protocol.hint)))
+        return self._next_turn(state)
 
-    return Trajectory(
-        outcome=env.protocol.parse(spans),
-        spans=tuple(spans),
-        prompt=prompt,
-        ending=ending,
-        weight_version=completion.weight_version,
-        truncated_results=truncated,
-        unknown_tokens=sum(env.tokenizer.count_unknown(s.tokens) for s in spans if s.author is Author.POLICY),
-        query_confidence=math.exp(query_logprob),
-    )
+    def trajectory(self, state: State) -> Trajectory:
+        spans = state.spans
+        runs = [tuple(run) for _, run in itertools.groupby(spans, lambda span: span.author)]
+        asking = [turn for turn, after in itertools.pairwise(runs) if after[0].author is Author.SEARCH]
+        return Trajectory(
+            outcome=self.env.protocol.parse(spans),
+            spans=spans,
+            prompt=state.prompt,
+            ending=state.ending,
+            weight_version=state.weight_version,
+            truncated_results=sum(span.truncated for span in spans),
+            unknown_tokens=sum(self.env.tokenizer.count_unknown(span.tokens) for span in spans if span.sampled),
+            query_confidence=math.exp(min([0.0, *itertools.chain(*map(self._query_logprobs, asking))])),
+        )
 
+    def _next_turn(self, state: State, *inserted: Span) -> State:
+        spans = state.spans + inserted
+        after = self._within_limits(replace(state, spans=spans, turn=state.turn + 1, turn_start=len(spans)))
+        return replace(state, ending=after.ending) if after.ending else after
 
-def _query_logprobs(completion: Completion, text: str, env: Environment) -> tuple[float, ...]:
-    """Of the tokens that lie wholly between the turn's search tags."""
+    def _room(self, state: State) -> int:
+        lengths = [len(span.tokens) for span in state.spans]
+        in_turn = sum(lengths[state.turn_start :])
+        return min(self.env.max_turn_tokens - in_turn, self.env.max_response_tokens - sum(lengths))
 
-    def characters(count: int) -> int:
-        return len(env.tokenizer.decode(completion.tokens[:count]))
+    def _within_limits(self, state: State) -> State:
+        return state if self._room(state) > 0 else replace(state, ending=Ending.LENGTH)
 
-    counts, end = range(len(completion.tokens) + 1), text.rindex(SEARCH_END)
-    first = bisect.bisect_left(counts, text.rindex("<search>", 0, end) + len("<search>"), key=characters)
-    return completion.logprobs[first : bisect.bisect_right(counts, end, first, key=characters) - 1]
+    def _query_logprobs(self, turn: Sequence[Span]) -> list[float]:
+        """Returns those of the tokens that lie wholly between the turn's search tags."""
+        tokens = [token for span in turn for token in span.tokens]
+        logprobs = [value for span in turn for value in span.logprobs or [0.0] * len(span.tokens)]
 
+        def characters(count: int) -> int:
+            return len(self.env.tokenizer.decode(tokens[:count]))
 
-def _turn_text(completion: Completion, env: Environment) -> str:
-    """The turn up to its closing tag. What shares that tag's last token stays in the ids only."""
-    ended = completion.finish is Finish.END_OF_TURN
-    text = env.tokenizer.decode(completion.tokens[:-1] if ended else completion.tokens)
-    return text[: min((text.index(stop) + len(stop) for stop in _STOPS if stop in text), default=None)]
+        text, counts = self.env.tokenizer.decode(tokens), range(len(tokens) + 1)
+        end = text.rfind(SEARCH_END)
+        first = bisect.bisect_left(counts, text.rfind("<search>", 0, end) + len("<search>"), key=characters)
+        return logprobs[first : bisect.bisect_right(counts, end, first, key=characters) - 1]

@@ -4,22 +4,25 @@ What runs together depends only on the order of the requests, never on the clock
 """
 
 import functools
+import math
 from collections import deque
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
+from jaxtyping import Array, Float
 
 from boundary_jax.errors import DivergenceError
 from boundary_jax.model.decoder import ModelSpec
 from boundary_jax.model.weights import Weights
 from boundary_jax.rollout.cached_model import BLOCK, CachedModel, Chunks
-from boundary_jax.rollout.engine import Completion, Finish, Request, Sampling
+from boundary_jax.rollout.engine import Completion, Failure, Finish, Request, Sampling
 from boundary_jax.rollout.prefix_cache import SCRATCH, PrefixCache
-from boundary_jax.rollout.sampling import sample
+from boundary_jax.rollout.sampling import sample, watched_logprobs
 from boundary_jax.rollout.tokenizer import Tokenizer
 
 _PREFILL_ROWS = (8, 32)  # The second for full batches, the first for what is left.
+_SHORT_CHUNK = 4  # For the few tokens of a forced opening, which would be mostly padding in a usual chunk.
 
 
 @dataclass(eq=False, slots=True)
@@ -30,9 +33,14 @@ class _Sequence:
     last_slot: int
     uniforms: np.ndarray  # Two for each token that it may draw.
     logprobs: list[float] = field(default_factory=list)
+    watched: tuple[float, ...] = ()
 
 
 _Chunk = tuple[_Sequence, int, int]  # A sequence's tokens from one position up to another.
+
+
+def _cut(chunks: Sequence[_Chunk], length: int) -> list[_Chunk]:
+    return [(s, first, min(first + length, stop)) for s, start, stop in chunks for first in range(start, stop, length)]
 
 
 class JaxEngine:
@@ -53,17 +61,16 @@ class JaxEngine:
         self._may_complete = functools.cache(
             lambda token, stops: any(stop[-1] in tokenizer.decode([token]) or not stop.isascii() for stop in stops)
         )
-        self.start(Sampling())
+        self.reset()
 
     def load(self, weights: Weights, version: int) -> None:
         self._model.load(weights)
         self._version = version
-        self.start(self._sampling)
+        self.reset()
 
-    def start(self, sampling: Sampling) -> None:
+    def reset(self) -> None:
         # With an empty cache, a batch cannot depend on what this process sampled before it.
         self._cache = PrefixCache(self._slots)
-        self._sampling: Sampling = sampling
         self._live: list[_Sequence] = []
         self._unfilled: deque[_Chunk] = deque()
 
@@ -80,19 +87,25 @@ class JaxEngine:
             # The last token is left to the decode step, which needs its logits.
             first, last = np.count_nonzero(self._cache.queued[sequence.slots[: len(slots) - 1]]), len(slots) - 1
             self._cache.queued[sequence.slots[first:last]] = True
-            for start in range(first, last, self._chunk_length):
-                self._unfilled.append((sequence, start, min(start + self._chunk_length, last)))
+            self._unfilled += _cut([(sequence, first, last)], self._chunk_length)
 
-    def collect(self) -> list[Completion]:
-        finished: list[Completion] = []
-        while not finished:
-            while len(self._unfilled) >= _PREFILL_ROWS[1]:
-                self._prefill(_PREFILL_ROWS[1])
-            # A part-filled prefill waits for more work, unless it holds up half of the rollouts.
-            while self._unfilled and 2 * len(self._ready()) <= len(self._live):
-                self._prefill(_PREFILL_ROWS[0])
-            finished = self._decode(self._ready())
-        return finished
+    def cancel(self, rollout: int) -> None:
+        sequences = [sequence for sequence in self._live if sequence.request.rollout == rollout]
+        # Other sequences may count on a prefix that it was to compute.
+        while any(chunk[0] in sequences for chunk in self._unfilled):
+            self._prefill(_PREFILL_ROWS[0])
+        for sequence in sequences:
+            self._remove(sequence)
+
+    def collect(self) -> list[Completion | Failure]:
+        """Adds at most one token to each sequence."""
+        while len(self._unfilled) >= _PREFILL_ROWS[1]:
+            self._prefill(_PREFILL_ROWS[1])
+        # A part-filled prefill waits for more work, unless it holds up half of the rollouts.
+        while self._unfilled and 2 * len(self._ready()) <= len(self._live):
+            self._prefill(_PREFILL_ROWS[0])
+        ready = self._ready()
+        return self._decode(ready) if ready else []
 
     def _ready(self) -> list[_Sequence]:
         computed = self._cache.computed
@@ -100,7 +113,12 @@ class JaxEngine:
 
     def _prefill(self, rows: int) -> None:
         chunks = [self._unfilled.popleft() for _ in range(min(rows, len(self._unfilled)))]
-        self._model.forward(self._lay_out(chunks, rows, self._chunk_length))
+        short = _cut(chunks, _SHORT_CHUNK)
+        size = next((size for size in _PREFILL_ROWS if size >= len(short)), None)
+        if size and size * _SHORT_CHUNK < rows * self._chunk_length:
+            self._model.forward(self._lay_out(short, size, _SHORT_CHUNK))
+        else:
+            self._model.forward(self._lay_out(chunks, rows, self._chunk_length))
 
     def _lay_out(self, chunks: Sequence[_Chunk], rows: int, length: int) -> Chunks:
         """Pads the chunks to a compiled shape, and marks their slots as computed."""
@@ -124,39 +142,59 @@ class JaxEngine:
         self._cache.queued[slots] = self._cache.computed[slots] = True
         return Chunks(tokens, positions, slots, contexts)
 
-    def _decode(self, ready: Sequence[_Sequence]) -> list[Completion]:
+    def _decode(self, ready: Sequence[_Sequence]) -> list[Completion | Failure]:
         """Adds a token to each sequence. Those with the same context share one row of the model."""
         distinct = {sequence.last_slot: sequence for sequence in ready}
-        row_of = {slot: row for row, slot in enumerate(distinct)}
         size = next(size for size in self._decode_rows if size >= len(distinct))
         logits = self._model.logits(self._model.forward(self._lay_out_last(distinct.values(), size)))
+        row_of = {slot: row for row, slot in enumerate(distinct)}
+        by_sampling: dict[Sampling, list[_Sequence]] = {}
+        for sequence in ready:
+            by_sampling.setdefault(sequence.request.sampling, []).append(sequence)
+        ended = []
+        for sampling, sequences in by_sampling.items():
+            drawn = self._draw(logits, [row_of[sequence.last_slot] for sequence in sequences], sequences, sampling)
+            ended += map(self._append, sequences, *drawn)
+        return [reply for reply in ended if reply]
 
+    def _draw(
+        self, logits: Float[Array, "B V"], own_rows: Sequence[int], sequences: Sequence[_Sequence], sampling: Sampling
+    ) -> tuple[list[int], list[float]]:
         rows, uniforms = np.zeros(self.concurrency, np.int32), np.zeros((self.concurrency, 2), np.float32)
-        rows[: len(ready)] = [row_of[sequence.last_slot] for sequence in ready]
-        uniforms[: len(ready)] = [sequence.uniforms[len(sequence.logprobs)] for sequence in ready]
+        rows[: len(sequences)] = own_rows
+        uniforms[: len(sequences)] = [sequence.uniforms[len(sequence.logprobs)] for sequence in sequences]
         seen = None
-        if self._sampling.repetition_penalty != 1:
-            seen = np.zeros((size, self._vocab_size), bool)
-            for row, sequence in enumerate(distinct.values()):
+        if sampling.repetition_penalty != 1:
+            seen = np.zeros((len(logits), self._vocab_size), bool)
+            for row, sequence in zip(own_rows, sequences, strict=True):
                 seen[row, sequence.tokens] = True
-        tokens, logprobs = map(np.asarray, sample(logits, rows, uniforms, seen, self._sampling))
-        if not np.isfinite(logprobs[: len(ready)]).all():
-            raise DivergenceError(f"weight version {self._version} gives logits that are not finite")
+        if watching := {n: s for n, s in enumerate(sequences) if s.request.watch and not s.logprobs}:
+            ids = np.zeros((self.concurrency, max(len(s.request.watch) for s in watching.values())), np.int32)
+            for n, sequence in watching.items():
+                ids[n, : len(sequence.request.watch)] = sequence.request.watch
+            watched = np.asarray(watched_logprobs(logits, rows, ids, seen, sampling))
+            for n, sequence in watching.items():
+                sequence.watched = tuple(watched[n, : len(sequence.request.watch)].tolist())
+        tokens, logprobs = sample(logits, rows, uniforms, seen, sampling)
+        return tokens.tolist(), logprobs.tolist()
 
-        completions = map(self._append, ready, tokens.tolist(), logprobs.tolist())
-        return [completion for completion in completions if completion]
-
-    def _append(self, sequence: _Sequence, token: int, logprob: float) -> Completion | None:
+    def _append(self, sequence: _Sequence, token: int, logprob: float) -> Completion | Failure | None:
+        rollout = sequence.request.rollout
+        if not math.isfinite(logprob):
+            self._remove(sequence)
+            return Failure(rollout, DivergenceError(f"weight version {self._version} gives logits that are not finite"))
         sequence.last_slot = sequence.slots[len(sequence.tokens)] = self._cache.hold_child(sequence.last_slot, token)
         sequence.tokens.append(token)
         sequence.logprobs.append(logprob)
-        finish = self._finish(sequence)
-        if finish is None:
+        if (finish := self._finish(sequence)) is None:
             return None
+        self._remove(sequence)
+        new_tokens = tuple(sequence.tokens[len(sequence.request.tokens) :])
+        return Completion(rollout, new_tokens, tuple(sequence.logprobs), finish, self._version, sequence.watched)
+
+    def _remove(self, sequence: _Sequence) -> None:
         self._live.remove(sequence)
         self._cache.release(sequence.slots[: len(sequence.tokens)])
-        new_tokens = tuple(sequence.tokens[len(sequence.request.tokens) :])
-        return Completion(sequence.request.rollout, new_tokens, tuple(sequence.logprobs), finish, self._version)
 
     def _finish(self, sequence: _Sequence) -> Finish | None:
         request, count = sequence.request, len(sequence.logprobs)

@@ -24,15 +24,32 @@ def sample(
     A draw depends on the rollout's own two uniforms and not on its place in the batch.
     `seen` marks the tokens of each row's context, and is needed only for a repetition penalty.
     """
-    if seen is not None:
-        penalty = sampling.repetition_penalty
-        logits = jnp.where(seen, jnp.where(logits > 0, logits / penalty, logits * penalty), logits)
-    logits /= sampling.temperature or 1.0
+    logits = _scale(logits, seen, sampling)
     if sampling.temperature == 0:
         tokens = jnp.argmax(logits, axis=-1)[rows]
     else:
         tokens = _draw(_truncate(logits, sampling), rows, uniforms)
     return tokens, logits[rows, tokens] - jax.nn.logsumexp(logits, axis=-1)[rows]
+
+
+@partial(jax.jit, static_argnames="sampling")
+def watched_logprobs(
+    logits: Float[Array, "B V"],
+    rows: Int[Array, " R"],
+    ids: Int[Array, "R watched"],
+    seen: Bool[Array, "B V"] | None,
+    sampling: Sampling,
+) -> Float[Array, "R watched"]:
+    """Returns the log-prob that `sample` would give each of a rollout's `ids`."""
+    logits = _scale(logits, seen, sampling)
+    return logits[rows[:, None], ids] - jax.nn.logsumexp(logits, axis=-1)[rows, None]
+
+
+def _scale(logits: Float[Array, "B V"], seen: Bool[Array, "B V"] | None, sampling: Sampling) -> Float[Array, "B V"]:
+    if seen is not None:
+        penalty = sampling.repetition_penalty
+        logits = jnp.where(seen, jnp.where(logits > 0, logits / penalty, logits * penalty), logits)
+    return logits / (sampling.temperature or 1.0)
 
 
 def _truncate(logits: Float[Array, "B V"], sampling: Sampling) -> Float[Array, "B V"]:

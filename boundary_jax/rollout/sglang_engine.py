@@ -8,19 +8,30 @@ import threading
 import uuid
 import zlib
 from collections.abc import Sequence
-from concurrent.futures import Future
+from dataclasses import dataclass, field
 from typing import Any
 
 import tenacity
 
 from boundary_jax.errors import ServiceError
 from boundary_jax.model.weights import Weights
-from boundary_jax.rollout.engine import Completion, Finish, Request, Sampling
+from boundary_jax.rollout.engine import Completion, Failure, Finish, Request
 from boundary_jax.rollout.sglang_server import Server, Unavailable
 from boundary_jax.rollout.snapshots import Snapshot, Snapshots
 from boundary_jax.trajectory import Tokens
 
+_POLL_SECONDS = 0.05
+_HOMES_PER_REQUEST = 16  # Bounds how many prompts' servers are remembered.
+
 log = logging.getLogger(__name__)
+
+
+@dataclass(eq=False)
+class _Call:
+    request: Request
+    server: Server
+    name: str = ""  # The server's for the latest attempt.
+    given_up: threading.Event = field(default_factory=threading.Event)
 
 
 def timeout_seconds(new_tokens: int, in_flight: int) -> float:
@@ -36,49 +47,58 @@ class SglangEngine:
         self.concurrency = concurrency
         self._servers, self._snapshots, self._end_tokens, self._wait = servers, snapshots, end_tokens, wait
         self._snapshot: Snapshot | None = None
-        self._given_up = threading.Event()
-        self.start(Sampling())
+        self._calls: dict[int, _Call] = {}
+        self._finished = queue.SimpleQueue[tuple[_Call, Completion | Failure]]()
+        self.reset()
 
     def load(self, weights: Weights, version: int) -> None:
         """Writes the weights. Each server is sent them before its next request, as it is after a restart."""
         self._snapshot = self._snapshots.write(weights, version)
 
-    def start(self, sampling: Sampling) -> None:
-        self._given_up.set()
-        self._sampling, self._given_up = sampling, threading.Event()
-        self._finished = queue.SimpleQueue[tuple[Server, Future[Completion]]]()
+    def reset(self) -> None:
+        for rollout in list(self._calls):
+            self.cancel(rollout)
         self._in_flight = dict.fromkeys(self._servers, 0)
-        self._homes: dict[int, Server] = {}
-        self._prompt_homes: dict[Tokens, Server] = {}
+        self._homes: dict[Tokens, Server] = {}
         self._warned: set[Server] = set()
 
     def submit(self, requests: Sequence[Request]) -> None:
         for request in requests:
-            server = self._home(request)
-            self._in_flight[server] += 1
-            seconds = timeout_seconds(request.max_new_tokens, max(self._in_flight[server], len(requests)))
+            call = self._calls[request.rollout] = _Call(request, self._home(request))
+            self._in_flight[call.server] += 1
+            seconds = timeout_seconds(request.max_new_tokens, max(self._in_flight[call.server], len(requests)))
             # A daemon, so that a request which hangs cannot keep the process from ending.
-            arguments = (server, request, seconds, self._finished, self._given_up)
-            threading.Thread(target=self._serve, args=arguments, daemon=True).start()
+            threading.Thread(target=self._serve, args=(call, seconds), daemon=True).start()
 
-    def collect(self) -> list[Completion]:
-        finished = [self._finished.get(), *(self._finished.get() for _ in range(self._finished.qsize()))]
-        for server, future in finished:
-            self._in_flight[server] -= 1
-            if future.exception():
-                self._given_up.set()
-        return [future.result() for _, future in finished]
+    def cancel(self, rollout: int) -> None:
+        if call := self._calls.pop(rollout, None):
+            self._in_flight[call.server] -= 1
+            call.given_up.set()
+            threading.Thread(target=_abort, args=(call,), daemon=True).start()
+
+    def collect(self) -> list[Completion | Failure]:
+        try:
+            finished = [self._finished.get(timeout=_POLL_SECONDS)]
+        except queue.Empty:
+            return []
+        finished += [self._finished.get() for _ in range(self._finished.qsize())]
+        replies = [reply for call, reply in finished if not call.given_up.is_set()]
+        for reply in replies:
+            self._in_flight[self._calls.pop(reply.rollout).server] -= 1
+        return replies
 
     def _home(self, request: Request) -> Server:
-        """A rollout stays where its prefix is cached. So does a group, which starts on the idlest server."""
-        if request.rollout not in self._homes:
-            idlest = min(self._servers, key=self._in_flight.__getitem__)
-            self._homes[request.rollout] = self._prompt_homes.setdefault(request.tokens, idlest)
-        return self._homes[request.rollout]
+        """A group starts on the idlest server. Its turns and branches stay there, where their prefix is cached."""
+        prompt = request.tokens[: request.prompt_length]
+        home = self._homes.pop(prompt, None) or min(self._servers, key=self._in_flight.__getitem__)
+        self._homes[prompt] = home
+        if len(self._homes) > _HOMES_PER_REQUEST * self.concurrency:
+            del self._homes[next(iter(self._homes))]
+        return home
 
-    def _serve(
-        self, server: Server, request: Request, seconds: float, finished: queue.SimpleQueue, given_up: threading.Event
-    ) -> None:
+    def _serve(self, call: _Call, seconds: float) -> None:
+        server = call.server
+
         def note_failure(state: tenacity.RetryCallState) -> None:
             server.distrust()
             if state.attempt_number > 1 and state.outcome and server not in self._warned:
@@ -89,26 +109,29 @@ class SglangEngine:
             retry=tenacity.retry_if_exception_type(Unavailable),
             wait=tenacity.wait_exponential(0.1, max=5),
             stop=lambda state: (
-                given_up.is_set()
+                call.given_up.is_set()
                 or state.idle_for > self._wait
                 or (state.seconds_since_start or 0) > 2 * seconds + self._wait
             ),
             before_sleep=note_failure,
             reraise=True,
         )
-        future = Future[Completion]()
+        reply: Completion | Failure
         try:
-            future.set_result(retrying(self._generate, server, request, seconds))
+            reply = retrying(self._generate, call, seconds)
         except Unavailable as error:
             cause = f"the SGLang server {server.url} stayed unavailable past rollout.server_wait = {self._wait:g} s"
-            future.set_exception(ServiceError(f"{cause}: {error}"))
+            reply = Failure(call.request.rollout, ServiceError(f"{cause}: {error}"))
         except Exception as error:
-            future.set_exception(error)
-        finished.put((server, future))
+            reply = Failure(call.request.rollout, error)
+        self._finished.put((call, reply))
 
-    def _generate(self, server: Server, request: Request, seconds: float) -> Completion:
+    def _generate(self, call: _Call, seconds: float) -> Completion:
         assert self._snapshot, "load() comes first"
-        snapshot, sampling, name = self._snapshot, self._sampling, uuid.uuid4().hex
+        snapshot, request, server, sampling = self._snapshot, call.request, call.server, call.request.sampling
+        if call.given_up.is_set():
+            raise Unavailable("the request was cancelled")
+        call.name = uuid.uuid4().hex
         parameters = {
             "max_new_tokens": request.max_new_tokens,
             "temperature": sampling.temperature,
@@ -121,15 +144,16 @@ class SglangEngine:
             # A deterministic server would otherwise give every rollout of a group the same seed.
             "sampling_seed": zlib.crc32(repr(request.seed).encode()),
         }
-        body = {"rid": name, "input_ids": request.tokens, "sampling_params": parameters, "return_logprob": True}
+        body = {"rid": call.name, "input_ids": request.tokens, "sampling_params": parameters, "return_logprob": True}
+        if request.watch:
+            body["token_ids_logprob"] = request.watch
         try:
             server.hold(snapshot)
             return self._completion(request, server.call("/generate", body, seconds), snapshot)
         except (KeyError, IndexError, TypeError) as error:
             raise Unavailable(f"its reply is not one of SGLang's ({error!r})") from error
         except Unavailable:
-            with contextlib.suppress(ServiceError):  # After a timeout, the server may still be working on it.
-                server.call("/abort_request", {"rid": name}, seconds=5)
+            _abort(call)  # After a timeout, the server may still be working on it.
             raise
 
     def _completion(self, request: Request, reply: dict[str, Any], snapshot: Snapshot) -> Completion:
@@ -145,4 +169,12 @@ class SglangEngine:
             raise Unavailable(f"it cut a turn at {len(tokens)} of {request.max_new_tokens} tokens")
         finish = Finish.STOP if isinstance(reason.get("matched"), str) else Finish.END_OF_TURN
         finish = Finish.LENGTH if reason["type"] == "length" else finish
-        return Completion(request.rollout, tokens, tuple(row[0] for row in rows), finish, snapshot.version)
+        first = {row[1]: row[0] for row in meta["output_token_ids_logprobs"][0]} if request.watch else {}
+        watched = tuple(float(first[token]) for token in request.watch)
+        return Completion(request.rollout, tokens, tuple(row[0] for row in rows), finish, snapshot.version, watched)
+
+
+def _abort(call: _Call) -> None:
+    if call.name:  # SGLang would take an empty name for every request.
+        with contextlib.suppress(ServiceError):
+            call.server.call("/abort_request", {"rid": call.name}, seconds=5)

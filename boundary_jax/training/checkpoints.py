@@ -86,6 +86,9 @@ class Checkpoints:
     def restore_weights(self, step: int, like: dict[str, Any]) -> Weights:
         return self._read(step, {"weights": like})["weights"]
 
+    def restore_method_state(self, step: int) -> State:
+        return self._read(step, {}, method=ocp.args.JsonRestore())["method"]
+
     def _read(self, step: int, trees: dict[str, Any], **more: Any) -> Any:
         arrays = {name: ocp.args.StandardRestore(tree) for name, tree in trees.items()}
         items = ocp.args.Composite(**arrays, **more, checksums=ocp.args.JsonRestore())

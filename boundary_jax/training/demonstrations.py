@@ -1,10 +1,12 @@
-"""Scripted rollouts for the warm start, built from training questions and real retrieval."""
+"""Scripted rollouts for the warm start, built from training questions and real retrieval.
 
-import enum
+They show how to draft an answer before every action, and how to read. Whether to search, answer or abstain is left to
+chance, so they say nothing of the model's boundary.
+"""
+
 import itertools
 import random
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from boundary_jax.errors import InputError
@@ -14,31 +16,17 @@ from boundary_jax.rewards.answers import holds_answer
 from boundary_jax.rollout.environment import Environment
 from boundary_jax.trajectory import Author, Question, Span, Tokens
 
-_SPARE_PASSAGES = 8  # Retrieved beyond top_k, to stand in for passages that are withheld.
-_RESULT_MARKUP = re.compile(r"</?\w+>|^\[\d+\]", re.MULTILINE)  # Tags and ranks, which are no evidence.
-
-
-class Behaviour(enum.Enum):
-    NO_SEARCH_PROMPT = enum.auto()
-    DIRECT_ANSWER = enum.auto()
-    ONE_SEARCH = enum.auto()
-    TWO_SEARCHES = enum.auto()
-    ABSTENTION = enum.auto()
-
-
-# Reading a passage is the hard skill, so most demonstrations practise it.
-_MIX = {
-    Behaviour.NO_SEARCH_PROMPT: 2,
-    Behaviour.DIRECT_ANSWER: 2,
-    Behaviour.ONE_SEARCH: 13,
-    Behaviour.TWO_SEARCHES: 1,
-    Behaviour.ABSTENTION: 2,
-}
+_NO_SEARCH_PROMPT = 0.08
+_SEARCHES = (0.2, 0.72, 0.08)  # The chance of none, one and two. Reading is the hard skill, so most practise it.
+_ABSTAINS = 0.12
+# The first draft is otherwise a similar question's answer. Were it always right, copying it would replace reading.
+_RIGHT_DRAFT = 0.5
+_NEIGHBOURS = 8
 
 
 @dataclass(frozen=True)
 class Demonstration:
-    behaviour: Behaviour
+    question: Question
     prompt: Tokens
     spans: tuple[Span, ...]
 
@@ -46,72 +34,62 @@ class Demonstration:
 def demonstrations(
     questions: Sequence[Question], envs: Sequence[Environment], retriever: Retriever, count: int, seed: int
 ) -> list[Demonstration]:
-    """Each behaviour takes the environments in turn. A question recurs only when all have been tried."""
-    rng = random.Random(seed)
-    supply = itertools.cycle(rng.sample(questions, len(questions)))
-    turns = {behaviour: itertools.cycle(envs) for behaviour in Behaviour}
-    mix = [
-        behaviour
-        for behaviour, share in _MIX.items()
-        if _searches(behaviour) <= envs[0].max_searches
-        for _ in range(share)
-    ]
-    written = []
-    for behaviour in itertools.islice(itertools.cycle(rng.sample(mix, len(mix))), count):
-        env = next(turns[behaviour])
-        tries = (_write(behaviour, question, env, retriever) for question in itertools.islice(supply, len(questions)))
-        demonstration = next(filter(None, tries), None)
-        if demonstration is None:
+    """They take the environments in turn. A question recurs only when all have been tried."""
+    rng, is_plain = random.Random(seed), envs[0].tokenizer.is_plain
+    usable = sorted((q for q in questions if q.golds and all(map(is_plain, (q.text, *q.golds)))), key=lambda q: q.text)
+    supply, written = itertools.cycle(rng.sample(range(len(usable)), len(usable))), []
+    for env in itertools.islice(itertools.cycle(envs), count):
+        tries = (
+            _write(usable[n], usable[max(0, n - _NEIGHBOURS) : n + _NEIGHBOURS], env, retriever, rng)
+            for n in itertools.islice(supply, len(usable))
+        )
+        if (demonstration := next(filter(None, tries), None)) is None:
             raise InputError(
-                f"the warm start cannot demonstrate {behaviour.name.lower()}: for no training question does "
-                "retrieval.corpus return a gold answer in a rollout within the token limits"
+                "the warm start has nothing to demonstrate: no training question has a gold answer "
+                "in plain text that fits the rollout's token limits"
             )
         written.append(demonstration)
+    results = [(span, shown.question) for shown in written for span in shown.spans if span.search]
+    if results and not any(_gold_in(*result) for result in results):
+        raise InputError(
+            f"the warm start cannot demonstrate reading: none of {len(results)} searches of retrieval.corpus "
+            "for a training question returned its gold answer"
+        )
     return written
 
 
-def _searches(behaviour: Behaviour) -> int:
-    return {Behaviour.ONE_SEARCH: 1, Behaviour.TWO_SEARCHES: 2, Behaviour.ABSTENTION: 1}.get(behaviour, 0)
-
-
-def _write(behaviour: Behaviour, question: Question, env: Environment, retriever: Retriever) -> Demonstration | None:
-    """None if retrieval misses this question's answer, or the policy could not validly write the rollout."""
-    if not question.golds or not all(map(env.tokenizer.is_plain, (question.text, *question.golds))):
-        return None
-
-    def policy(thought: str, action: str) -> Span:
-        text = f"<think>{thought}</think>{action}"
-        return Span(Author.POLICY, text, env.tokenizer.encode(text))
-
-    def search(thought: str, query: str, withhold: bool = False) -> Iterator[Span]:
-        (passages,) = retriever.search([query], env.top_k + _SPARE_PASSAGES)
-        kept = [p for p in passages if not (withhold and _gold_in(f"{p.title} {p.text}", question))]
-        yield policy(thought, f"<search>{query}{SEARCH_END}")
-        yield env.result(kept[: env.top_k])[0]
-
+def _write(
+    question: Question, similar: Sequence[Question], env: Environment, retriever: Retriever, rng: random.Random
+) -> Demonstration | None:
+    """Returns None if the policy could not validly write the rollout."""
+    search_enabled, words = rng.random() >= _NO_SEARCH_PROMPT, question.text.split()
+    searches = min(rng.choices(range(len(_SEARCHES)), _SEARCHES)[0], env.max_searches) * search_enabled
+    abstains = search_enabled and rng.random() < _ABSTAINS
+    draft = (question if rng.random() < _RIGHT_DRAFT else rng.choice(similar)).golds[0]
     spans: list[Span] = []
-    answer: str | None = question.golds[0]
-    thought = "Known."
-    if _searches(behaviour):
-        spans += search("Search.", question.text, withhold=behaviour is not Behaviour.ONE_SEARCH)
-        if behaviour is Behaviour.TWO_SEARCHES:
-            words = question.text.split()
-            spans += search("Missing. Retry.", " ".join(words[len(words) // 3 :]))
-        answer, thought = _gold_in(_RESULT_MARKUP.sub(" ", spans[-1].text), question), "Found."
-    if behaviour is Behaviour.ABSTENTION:
-        answer, thought = ABSTENTION, "Missing. Stop."
-    if answer is None:
+    turn_lengths = []
+
+    def write_turn(action: str, ending: Tokens = ()) -> None:
+        # A wrong guess is only context: the model learns to recall right answers alone, and then to keep its draft.
+        pieces = {"<think>": False, f" {draft}": not spans and draft not in question.golds}
+        turn = [Span(Author.POLICY, text, env.tokenizer.encode(text), forced=wrong) for text, wrong in pieces.items()]
+        turn.append(Span(Author.POLICY, f"</think>{action}", env.tokenizer.encode(f"</think>{action}") + ending))
+        turn_lengths.append(sum(len(span.tokens) for span in turn))
+        spans.extend(turn)
+
+    for query in (question.text, " ".join(words[len(words) // 3 :]))[:searches]:
+        write_turn(f"<search>{query}{SEARCH_END}")
+        spans.append(env.result(retriever.search([query], env.top_k)[0], query))
+        draft = _gold_in(spans[-1], question) or draft
+    write_turn(env.protocol.write_answer(ABSTENTION if abstains else draft), (env.tokenizer.end_of_turn,))
+
+    fits = max(turn_lengths) <= env.max_turn_tokens and sum(len(s.tokens) for s in spans) <= env.max_response_tokens
+    if not (fits and env.protocol.parse(spans).valid):
         return None
-    last = policy(thought, env.protocol.write_answer(answer))
-    spans.append(Span(Author.POLICY, last.text, (*last.tokens, env.tokenizer.end_of_turn)))
-    lengths = [len(span.tokens) for span in spans]
-    if sum(lengths) > env.max_response_tokens or max(lengths[::2]) > env.max_turn_tokens:
-        return None
-    if not env.protocol.parse(spans).valid:
-        return None
-    return Demonstration(behaviour, env.prompt(question, behaviour is not Behaviour.NO_SEARCH_PROMPT), tuple(spans))
+    return Demonstration(question, env.prompt(question, search_enabled), tuple(spans))
 
 
-def _gold_in(text: str, question: Question) -> str | None:
-    """The first gold answer that the text holds as whole words."""
+def _gold_in(result: Span, question: Question) -> str | None:
+    """Returns the first gold answer that the result's passages hold as whole words."""
+    text = " ".join(f"{passage.title} {passage.text}" for passage in result.search.passages) if result.search else ""
     return next((gold for gold in question.golds if holds_answer(text, gold)), None)

@@ -1,15 +1,20 @@
 """From a method's signal to weighted examples, one list per update."""
 
 import random
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from statistics import fmean
+
+import numpy as np
 
 from boundary_jax.rewards.method import Signal, Target
 from boundary_jax.training.loss import LossSettings
 from boundary_jax.training.packing import Example, example_of
-from boundary_jax.trajectory import Group, Question, Tokens
+from boundary_jax.trajectory import Author, Group, Question, Span, Tokens, Trajectory
 
 PromptOf = Callable[[Question, bool], Tokens]
+Part = Sequence[tuple[Group, Signal]]
 
 
 def minibatches(
@@ -26,31 +31,59 @@ def minibatches(
         parts.setdefault(group.index // questions_per_update, []).append((group, signal))
     batches, rng = [], random.Random(seed)
     for _, part in sorted(parts.items()):
-        examples = _reinforced(part, loss, rng) + _imitated(part, loss, prompt_of)
-        # With nothing to learn from, one rollout with no weight still measures the sampler's gap.
-        probe = part[0][0].trajectories[0]
-        batches.append(examples or [example_of(probe.prompt, probe.spans, sampled=not part[0][0].frozen)])
+        examples = _reinforced(part, loss, rng) + _imitated(part, loss, prompt_of) + _chosen(part)
+        if not examples:  # One span with no weight still measures the sampler's gap.
+            group = part[0][0]
+            probe = group.trajectories[0]
+            examples = [example_of(probe.prompt, probe.spans, sampled=not group.frozen)]
+        batches.append(examples)
     return batches
 
 
-def _reinforced(part: Sequence[tuple[Group, Signal]], loss: LossSettings, rng: random.Random) -> list[Example]:
-    rollouts = [
-        (example_of(trajectory.prompt, trajectory.spans), advantage)
-        for group, signal in part
-        for trajectory, advantage in zip(group.trajectories, signal.advantages or (), strict=signal.reinforce)
-    ]
-    tokens = sum(len(example.scored) for example, _ in rollouts)
+def _reinforced(part: Part, loss: LossSettings, rng: random.Random) -> list[Example]:
+    rollouts = [pair for group, signal in part if signal.reinforce for pair in _credited(group, signal)]
+    tokens = sum(len(trajectory.spans[place].tokens) for trajectory, credit in rollouts for place in credit)
     examples = []
-    for unit, (example, advantage) in enumerate(rollouts, start=1):
-        denominator = tokens if loss.aggregation == "token" else len(rollouts) * len(example.scored)
+    for unit, (trajectory, credit) in enumerate(rollouts, start=1):
+        sizes = {place: len(trajectory.spans[place].tokens) for place in credit}
+        denominator = tokens if loss.aggregation == "token" else len(rollouts) * sum(sizes.values())
         # Dividing by the chance of being kept leaves the expected gradient as it was.
-        chance = 1 if advantage or loss.entropy_advantage else loss.flat_share if loss.kl or loss.entropy else 0
+        needed = any(credit.values()) or loss.entropy_advantage
+        chance = 1 if needed else loss.flat_share if loss.kl or loss.entropy else 0
         if rng.random() < chance:
+            spans = [replace(span, forced=place not in credit) for place, span in enumerate(trajectory.spans)]
+            advantage = np.repeat(list(credit.values()), list(sizes.values()))
+            example = example_of(trajectory.prompt, spans)
             examples.append(replace(example, advantage=advantage, rl_weight=1 / denominator / chance, unit=unit))
     return examples
 
 
-def _imitated(part: Sequence[tuple[Group, Signal]], loss: LossSettings, prompt_of: PromptOf) -> list[Example]:
+def _credited(group: Group, signal: Signal) -> Iterator[tuple[Trajectory, dict[int, float]]]:
+    """Yields each branch with the advantages of its spans, by their places. A shared span goes to its first branch.
+
+    Unless the signal has advantages by span, a span takes the mean advantage of the rollouts that share it.
+    """
+    branches = [
+        (branch, advantage)
+        for trajectory, advantage in zip(group.trajectories, signal.advantages or (), strict=True)
+        for branch in trajectory.branches
+    ]
+    shared: dict[Span, list[float]] = defaultdict(list)
+    for branch, advantage in branches:
+        for span in branch.spans:
+            if span.origin:
+                shared[span].append(advantage)
+    for branch, advantage in branches:
+        credit = {}
+        for place, span in enumerate(branch.spans):
+            if holders := shared.pop(span, None) if span.origin else span.sampled and [advantage]:
+                by_span = signal.span_advantages
+                credit[place] = fmean(holders) if by_span is None else by_span.get(span, 0.0)
+        if credit:
+            yield branch, credit
+
+
+def _imitated(part: Part, loss: LossSettings, prompt_of: PromptOf) -> list[Example]:
     """Under DPO a target needs a rejected rollout, which gets the opposite weight. Units count down from 0."""
     searched = {(group.index, group.frozen): group for group, _ in part if group.search_enabled}
     targets = [(g, t) for g, signal in part for t in signal.targets if t.rejected is not None or not loss.dpo_beta]
@@ -70,3 +103,17 @@ def _example_under(group: Group, target: Target, prompt_of: PromptOf) -> Example
     trajectory, same_prompt = group.trajectories[target.rollout], target.search_prompt == group.search_enabled
     prompt = trajectory.prompt if same_prompt else prompt_of(group.question, target.search_prompt)
     return example_of(prompt, trajectory.spans, sampled=same_prompt and not group.frozen)
+
+
+def _chosen(part: Part) -> list[Example]:
+    """Each choice adds the cross-entropy of its action's token at the decision's fork."""
+    choices = [(group.trajectories[choice.rollout], choice) for group, signal in part for choice in signal.choices]
+    examples = []
+    for trajectory, choice in choices:
+        decision = trajectory.decisions[choice.decision]
+        if choice.weight and decision.fork:
+            context = (*trajectory.prompt, *(t for span in decision.spans for t in span.tokens), *decision.fork.lead)
+            token = Span(Author.POLICY, "", (decision.fork.options[choice.action],))
+            example = example_of(context, [token], sampled=False)
+            examples.append(replace(example, supervised_weight=choice.weight / len(choices)))
+    return examples

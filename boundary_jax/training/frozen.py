@@ -76,5 +76,6 @@ def _from_row(row: dict) -> Trajectory:
         "spans": tuple(Span(Author(author), text, tuple(tokens)) for author, text, tokens in row["spans"]),
         "prompt": tuple(row["prompt"]),
         "ending": Ending(row["ending"]),
+        "decisions": (),
     }
     return Trajectory(**row | parts)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from boundary_jax.data.questions import batch_at
 from boundary_jax.rewards import dapo
-from boundary_jax.rewards.method import Method, Signal, checked_signal
+from boundary_jax.rewards.method import Draw, Method, Signal, checked_signal
 from boundary_jax.rewards.stage import State
 from boundary_jax.rollout.agent import Agent
 from boundary_jax.rollout.engine import Sampling
@@ -16,7 +16,7 @@ from boundary_jax.rollout.episode import Task
 from boundary_jax.training.frozen import FrozenGroups
 from boundary_jax.trajectory import Group, Question, Trajectory
 
-Sample = Callable[[Sequence[tuple[Question, bool]]], list[Trajectory]]  # A rollout each, with search or without.
+Sample = Callable[[Sequence[tuple[Question, Draw]]], list[Trajectory]]  # It gives one rollout for each pair.
 
 
 class Batch(NamedTuple):
@@ -48,11 +48,15 @@ class Batches:
 
     def sample(self, step: int, state: State) -> Batch:
         drawn: list[Trajectory] = []
-        retries = self._retries()
+        retries, agent = self._retries(), replace(self.agent, decider=self.method.decider(state, training=True))
+        scheduler = agent.scheduler()
 
-        def sample(prompts: Sequence[tuple[Question, bool]]) -> list[Trajectory]:
-            tasks = [Task(*prompt, (self.seed, step, n)) for n, prompt in enumerate(prompts, start=len(drawn))]
-            drawn.extend(self.agent.run(tasks, Sampling(self.temperature)))
+        def sample(wanted: Sequence[tuple[Question, Draw]]) -> list[Trajectory]:
+            tasks = [
+                Task(question, draw.search_enabled, (self.seed, step, n), tuple(draw.prefix), draw.opening)
+                for n, (question, draw) in enumerate(wanted, start=len(drawn))
+            ]
+            drawn.extend(agent.run(tasks, Sampling(self.temperature), scheduler=scheduler))
             return drawn[len(drawn) - len(tasks) :]
 
         groups: list[Group] = []
@@ -72,8 +76,7 @@ class Batches:
             signals = [
                 dapo.penalize_length(*pair, limit, self.overlong_share) for pair in zip(groups, signals, strict=True)
             ]
-        tokens = sum(len(span.logprobs) for rollout in drawn for span in rollout.spans)
-        return Batch(groups, signals, tokens, self._retries() - retries, state["stage"])
+        return Batch(groups, signals, sampled_tokens(drawn), self._retries() - retries, state["stage"])
 
     def _retries(self) -> int:
         return getattr(self.agent.retriever, "retries", 0)
@@ -82,10 +85,18 @@ class Batches:
         return checked_signal(self.method, groups, state, random.Random(f"{self.seed}/{step}"))
 
 
+def sampled_tokens(rollouts: Sequence[Trajectory]) -> int:
+    """A span counts once however many branches share it, and reading a fork counts as a token."""
+    spans = {span for rollout in rollouts for branch in rollout.branches for span in branch.spans}
+    decisions = [decision for rollout in rollouts for decision in rollout.decisions]
+    spans.update(decision.repeated_query for decision in decisions if decision.repeated_query)
+    return sum(len(span.logprobs) for span in spans) + sum(decision.fork is not None for decision in decisions)
+
+
 def sample_groups(sample: Sample, method: Method, questions: Sequence[Question], state: State) -> list[Group]:
     groups: dict[tuple[int, bool], Group] = {}
     while draws := method.request(questions, list(groups.values()), state):
-        sampled = iter(sample([(questions[d.index], d.search_enabled) for d in draws for _ in range(d.size)]))
+        sampled = iter(sample([(questions[d.index], d) for d in draws for _ in range(d.size)]))
         for draw in draws:
             key, redraws = (draw.index, draw.search_enabled), 0
             trajectories = tuple(itertools.islice(sampled, draw.size))

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from dataclasses import replace
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 
@@ -108,7 +109,8 @@ def _validate_and_observe(config: ConfigDict, experiment: Experiment, step: int,
     scheduled = step % config.validation.every == 0
     if (scheduled or _is_last(config, journal, step)) and journal.score(step) is None:
         with journal.timed("validation"):
-            evaluation = evaluate(batches.agent, batches.method, experiment.validation_questions, GREEDY, config.seed)
+            agent = replace(batches.agent, decider=batches.method.decider(state))
+            evaluation = evaluate(agent, batches.method, experiment.validation_questions, GREEDY, config.seed)
         journal.add_validation(step, evaluation)
         journal.amend_step(step, state["stage"])
     # The method sees scheduled scores only, so stopping early and going on changes nothing.

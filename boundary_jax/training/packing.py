@@ -18,7 +18,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
-from boundary_jax.trajectory import Author, Span, Tokens
+from boundary_jax.trajectory import Span, Tokens
 
 _TERMS_PER_TOKEN = 8  # A term is a few scalars, so spare room for them costs little.
 
@@ -30,7 +30,7 @@ class Example:
     tokens: Int[np.ndarray, " T"]
     scored: Int[np.ndarray, " E"]  # The positions that the policy wrote.
     sampler_logprobs: Float[np.ndarray, " E"]  # NaN for a token that was not sampled in this context.
-    advantage: float = 0.0
+    advantage: float | Float[np.ndarray, " E"] = 0.0
     rl_weight: float = 0.0
     supervised_weight: float = 0.0
     unit: int = 0  # Numbers the rollout, or the pair, for a loss that is not a sum over tokens.
@@ -39,7 +39,7 @@ class Example:
 def example_of(prompt: Tokens, spans: Sequence[Span], sampled: bool = True) -> Example:
     tokens, scored, logprobs = list(prompt), list[int](), list[float]()
     for span in spans:
-        if span.author is Author.POLICY:
+        if span.sampled:
             scored += range(len(tokens), len(tokens) + len(span.tokens))
             logprobs += span.logprobs if sampled else [math.nan] * len(span.tokens)
         tokens += span.tokens
@@ -127,7 +127,8 @@ def fill_rows(examples: Sequence[Example], row_tokens: int, spread_over: int | N
         if single.tokens > row_tokens:
             raise ValueError(f"an example of {single.tokens} tokens does not fit a row of {row_tokens}")
         shared = _shared(bundles[-1].examples[-1], example) if bundles else 0
-        alike = bundles and 2 * (shared - common) >= single.tokens - common
+        # A branch may be much longer than its neighbour, and still hold nearly all of it.
+        alike = bundles and 2 * (shared - common) >= min(single.tokens, len(bundles[-1].examples[-1].tokens)) - common
         if not (alike and place(single, bundles[-1], shared)):
             bundles.append(single)
 
@@ -178,7 +179,7 @@ def _write_row(batch: Rows, row: int, ordered: Sequence[Example]) -> None:
 
     terms, filled, sizes = batch.terms, (row, slice(len(prediction))), [len(e.scored) for e in ordered]
     terms.prediction[filled] = prediction
-    terms.advantage[filled] = np.repeat([e.advantage for e in ordered], sizes)
+    terms.advantage[filled] = np.concatenate([np.broadcast_to(e.advantage, len(e.scored)) for e in ordered])
     terms.rl_weight[filled] = np.repeat([e.rl_weight for e in ordered], sizes)
     terms.supervised_weight[filled] = np.repeat([e.supervised_weight for e in ordered], sizes)
     terms.unit[filled] = np.repeat([e.unit for e in ordered], sizes)

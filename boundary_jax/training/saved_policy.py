@@ -2,7 +2,7 @@
 
 import json
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import jax
@@ -10,12 +10,15 @@ from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
 from boundary_jax.assembly import load_start, make_spec
-from boundary_jax.config import EXPORTED_FIELDS
+from boundary_jax.config import CRITIC_FIELDS, EXPORTED_FIELDS, make_method
 from boundary_jax.errors import InputError
 from boundary_jax.model.decoder import ModelSpec
 from boundary_jax.model.huggingface import declared_architecture, find_model, load_weights, new_folder, save_model
 from boundary_jax.model.sharding import make_mesh
 from boundary_jax.model.weights import Weights, is_adapter, merged_weight, trainable_shapes, without_lora
+from boundary_jax.rewards.counterfactual import Counterfactual
+from boundary_jax.rewards.method import DECISIONS
+from boundary_jax.rewards.stage import State
 from boundary_jax.run_folder import FORMAT_VERSION, RunFolder, file_digest
 from boundary_jax.training.checkpoints import Checkpoints, saved_steps
 
@@ -25,6 +28,7 @@ class Policy:
     spec: ModelSpec
     weights: Weights
     step: int
+    state: State = field(default_factory=dict)  # The method's, at that step.
 
 
 def host_mesh() -> Mesh:
@@ -52,7 +56,8 @@ def run_policy(run: RunFolder, config: ConfigDict, step: int | None = None) -> P
     spec, mesh = make_spec(config, model), host_mesh()
     with closing(Checkpoints(run.checkpoints)) as checkpoints:
         trained = checkpoints.restore_weights(step, trainable_shapes(spec, mesh))
-    return Policy(spec, (load_start(spec, model, mesh) if spec.lora_rank else {}) | trained, step)
+        state = checkpoints.restore_method_state(step)
+    return Policy(spec, (load_start(spec, model, mesh) if spec.lora_rank else {}) | trained, step, state)
 
 
 def plain_weights(source: str, config: ConfigDict) -> Weights:
@@ -85,10 +90,17 @@ def export(run: RunFolder, output: Path, step: int | None = None, dtype: str = "
     config = run.config()
     policy = run_policy(run, config, step)
     agent: dict = {"format_version": FORMAT_VERSION, "step": policy.step}
-    for path in EXPORTED_FIELDS:
+    fields: tuple[str, ...] = EXPORTED_FIELDS
+    if decisions := policy.state.get(DECISIONS):
+        if type(make_method(config)).decider is not Counterfactual.decider:
+            raise InputError(
+                "an export holds no code, so it cannot carry this method's own decider; use the run's folder"
+            )
+        agent[DECISIONS], fields = decisions, fields + CRITIC_FIELDS
+    for path in fields:
         section, name = path.split(".")
         agent.setdefault(section, {})[name] = config[path]
     with new_folder(output.resolve()) as folder:
         save_model(policy.weights, policy.spec, run.start, folder, dtype)
-        (folder / "agent.json").write_text(json.dumps(agent, indent=2))
+        (folder / "agent.json").write_text(json.dumps(agent, indent=None if decisions else 2))
     return policy.step

@@ -1,0 +1,141 @@
+"""What each action is worth at a decision, fitted to the branches that training has played out.
+
+It is an optimal-stopping problem, solved backwards by regression (Longstaff and Schwartz, 2001). The records hold no
+costs, so other costs need only another fit, and no more training.
+"""
+
+import math
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+from boundary_jax.rewards.answers import holds_answer, normalize
+from boundary_jax.trajectory import Action, Decision, Question
+
+# How many features each kind of signal has, in their order.
+SIGNALS = {"preference": 3, "probability": 3, "evidence": 4}
+
+_RIDGE = 0.3
+_NEWTON_STEPS = 12
+_LEAST_PROBABILITY = 1e-3
+
+
+class Record(NamedTuple):
+    """One decision of a path. A path lists them by the number of searches made before."""
+
+    features: Sequence[float]  # Empty where the rollout broke off, which counts as a wrong answer.
+    right: bool  # Whether the draft was.
+    search_chance: float  # With which the search from here was played out.
+
+
+Path = Sequence[Record]
+
+
+def read_paths(saved: Sequence[Sequence[Sequence]]) -> list[Path]:
+    """Returns the paths that were saved as JSON, or raises a ValueError or TypeError if they are not such."""
+    paths = [[Record(*record) for record in path] for path in saved]
+    for path in paths:
+        for record in path:
+            if len(record.features) not in (0, sum(SIGNALS.values())) or not all(map(math.isfinite, record.features)):
+                raise ValueError("a decision has other features than the critic reads")
+        if not all(0 < record.search_chance <= 1 for record in path[:-1]):
+            raise ValueError("a search was played out that had no chance")
+    return list(paths)
+
+
+def features_of(question: Question, earlier: Sequence[Decision], decision: Decision) -> tuple[float, ...]:
+    """Returns what the agent can know of its draft without the gold answer."""
+    assert decision.fork
+    answer, search, abstain = (max(share, _LEAST_PROBABILITY) for share in decision.fork.probabilities)
+    preference = (math.log(answer / (search + abstain)) / 2, math.log(search / abstain) / 2, search)
+
+    thought, written = (sum(spans[-1].logprobs) for spans in (decision.spans, decision.draft.spans))
+    probability = (math.exp(thought + written), math.log1p(max(0.0, -thought - written)), math.exp(written))
+
+    draft = decision.draft.outcome.answer
+    passages = [f"{p.title} {p.text}" for search in decision.draft.searches for p in search.passages]
+    support = [passage for passage in passages if holds_answer(passage, draft)]
+    repeated = bool(earlier) and normalize(earlier[-1].draft.outcome.answer or "") == normalize(draft or "")
+    evidence = (bool(support), _coverage(question.text, support), _coverage(question.text, passages), repeated)
+    return tuple(round(float(value), 4) for value in (*preference, *probability, *evidence))
+
+
+def _coverage(question: str, passages: Sequence[str]) -> float:
+    """Returns the largest share of the question's letters whose words are in one passage."""
+    words = set(normalize(question).split())
+    found = max((sum(map(len, words.intersection(normalize(text).split()))) for text in passages), default=0)
+    return found / max(1, sum(map(len, words)))
+
+
+class Critic:
+    """Two logistic regressions give the chance that a draft is right, and what searching on would earn."""
+
+    def __init__(self, paths: Sequence[Path], wrong_cost: float, search_cost: float, signals: Collection[str]) -> None:
+        self.wrong_cost, self.search_cost = wrong_cost, search_cost
+        self._used = np.repeat([name in signals for name in SIGNALS], list(SIGNALS.values()))
+        depths = range(max(map(len, paths), default=0))
+        # A search that was played out only by chance stands for those like it that were not.
+        weights = [np.cumprod([1.0, *(1 / record.search_chance for record in path[:-1])]) for path in paths]
+        reached = [
+            [n for n, path in enumerate(paths) if depth < len(path) and path[depth].features] for depth in depths
+        ]
+
+        self._right = []
+        for group in (depths[:1], depths[1:]):  # Before any search, and after.
+            rows = [(paths[n][depth], weights[n][depth]) for depth in group for n in reached[depth]]
+            inputs = self._inputs([record.features for record, _ in rows])
+            self._right.append(_fit(inputs, [record.right for record, _ in rows], [weight for _, weight in rows]))
+
+        self._search: dict[int, np.ndarray] = {}
+        earned = np.full(len(paths), -wrong_cost, float)  # By each path, from the depth at hand onwards.
+        for depth in reversed(depths):
+            here = reached[depth]
+            inputs = self._inputs([paths[n][depth].features for n in here])
+            played = np.array([depth + 1 < len(paths[n]) for n in here], bool)
+            if played.any():
+                targets = np.clip((earned[here][played] + wrong_cost) / (1 + wrong_cost), 0, 1)
+                onward = [weights[n][depth + 1] for n in here if depth + 1 < len(paths[n])]
+                self._search[depth] = _fit(inputs[played], targets, onward)
+            expected = self._values(inputs, depth)[1]
+            expected[[not paths[n][depth].search_chance for n in here], Action.SEARCH] = -np.inf
+            real = expected.copy()
+            real[:, Action.ANSWER] = [1.0 if paths[n][depth].right else -wrong_cost for n in here]
+            real[played, Action.SEARCH] = earned[here][played] - search_cost
+            earned[here] = real[np.arange(len(here)), expected.argmax(1)]
+
+    def estimate(self, features: Sequence[float], depth: int) -> tuple[float, list[float]]:
+        """Returns the chance that the draft is right, and the expected earnings of each `Action`."""
+        confidence, values = self._values(self._inputs([features]), depth)
+        return float(confidence[0]), values[0].tolist()
+
+    def _values(
+        self, inputs: Float[np.ndarray, "R features"], depth: int
+    ) -> tuple[Float[np.ndarray, " R"], Float[np.ndarray, "R 3"]]:
+        """A search at a depth where none was ever played out is taken to be worthless."""
+        span, confidence = 1 + self.wrong_cost, _sigmoid(inputs @ self._right[depth > 0])
+        search = _sigmoid(inputs @ self._search[depth]) if depth in self._search else np.zeros(len(inputs))
+        values = [span * confidence - self.wrong_cost, span * search - self.wrong_cost - self.search_cost]
+        return confidence, np.stack([*values, np.zeros(len(inputs))], axis=1)
+
+    def _inputs(self, features: Sequence[Sequence[float]]) -> Float[np.ndarray, "R features"]:
+        table = np.reshape(np.array(features, float), (len(features), len(self._used)))
+        return np.column_stack([np.ones(len(table)), table[:, self._used]])
+
+
+def _sigmoid(logits: np.ndarray) -> np.ndarray:
+    return 0.5 + 0.5 * np.tanh(logits / 2)
+
+
+def _fit(
+    inputs: Float[np.ndarray, "R features"], targets: Sequence[float] | np.ndarray, weights: Sequence[float]
+) -> Float[np.ndarray, " features"]:
+    """Newton's method minimises the weighted cross-entropy to targets in [0, 1], with a ridge."""
+    coefficients, ridge = np.zeros(inputs.shape[1]), _RIDGE * np.eye(inputs.shape[1])
+    weighted = inputs.T * np.array(weights, float)
+    for _ in range(_NEWTON_STEPS):
+        fitted = _sigmoid(inputs @ coefficients)
+        gradient = weighted @ (fitted - np.array(targets, float)) + ridge @ coefficients
+        coefficients -= np.linalg.solve((weighted * fitted * (1 - fitted)) @ inputs + ridge, gradient)
+    return coefficients

@@ -1,0 +1,100 @@
+"""A rollout that stops after each thought, drafts an answer, and lets a decider choose what to do with it.
+
+    thought -+- <answer> draft </answer>
+             +- <answer> I DON'T KNOW </answer>
+             +- <search> query </search> result, thought -+- ...
+
+All three branches continue one state, so the engine computes their prefix once.
+"""
+
+import itertools
+import math
+import random
+from dataclasses import replace
+
+from boundary_jax.errors import InputError
+from boundary_jax.protocol import ABSTENTION
+from boundary_jax.rollout.engine import Completion
+from boundary_jax.rollout.episode import STOPS, Episode, Player, State
+from boundary_jax.trajectory import Action, Author, Decider, Decision, Ending, Fork, Span, Trajectory
+
+_THINK, _THINK_END, _SEARCH = "<think>", "</think>", "<search>"
+_THOUGHT, _FORK, _DRAFT, _QUERY = range(1, 5)  # The parts of a turn, each with its own seed.
+
+
+def play_deciding(episode: Episode, decider: Decider) -> Player[Trajectory]:
+    """Returns the rollout that the decider chose. Its `decisions` go on along any search that was only explored."""
+    if episode.sampling.temperature not in (0, 1) or episode.sampling.repetition_penalty != 1:
+        raise InputError(
+            "this agent judges a draft by its probability, which needs a temperature of 0 or 1 "
+            "and a repetition penalty of 1"
+        )
+    task, state = episode.task, episode.start()
+    rng, decisions, chosen = random.Random(repr(task.seed)), list[Decision](), None
+    while True:
+        state = yield from _think(episode, state)
+        drafted = decision = yield from _draft(episode, state)
+        if drafted.fork and task.search_enabled:
+            decision = decider.decide(task.question, decisions, drafted)
+        searching = None
+        if rng.random() < decision.search_chance:
+            searching = yield from episode.write_turn(episode.force(state, _SEARCH), _QUERY)
+            if searching.query in (search.query for search in drafted.draft.searches):
+                # It would only find the same passages again.
+                unable = replace(drafted, may_search=False, repeated_query=searching.spans[-1])
+                searching, decision = None, decider.decide(task.question, decisions, unable)
+        if chosen is None and decision.action is not Action.SEARCH:
+            chosen = decision.draft if decision.action is Action.ANSWER else _abstention(episode, state)
+        decisions.append(decision)
+        if searching is None:
+            assert chosen, "a decider that chooses to search must give that search a chance of 1"
+            return replace(chosen, decisions=tuple(decisions))
+        state = yield from episode.search(searching)
+
+
+def _think(episode: Episode, state: State) -> Player[State]:
+    """The state after the thought has ended if the policy never closed it."""
+    if not state.spans or not state.spans[-1].text.rstrip().endswith(_THINK):  # A chat template may have opened it.
+        state = episode.force(state, _THINK)
+    if state.ending:
+        return state
+    request = episode.request(state, _THOUGHT, stop=(_THINK_END, *STOPS))
+    completion: Completion = yield request
+    after = episode.write(state, request, completion)
+    if after.spans[-1].text.endswith(_THINK_END):
+        return after
+    return replace(after, ending=episode.step(state, request, completion).ending or Ending.NO_ACTION)
+
+
+def _draft(episode: Episode, state: State) -> Player[Decision]:
+    """Plays the branch that answers. A rollout that broke off leaves nothing to decide, and has no fork."""
+    opening = episode.env.protocol.write_answer("\0").partition("\0")[0].rstrip()
+    answering = episode.force(state, opening)
+    if answering.ending:
+        return Decision(state.spans, episode.trajectory(answering))
+    fork = yield from _fork(episode, state, opening)
+    request = episode.request(answering, _DRAFT)
+    completion: Completion = yield request
+    ending = episode.step(answering, request, completion).ending or Ending.NO_ACTION
+    draft = episode.trajectory(replace(episode.write(answering, request, completion), ending=ending))
+    return Decision(state.spans, draft, fork, may_search=state.turn < episode.env.max_searches)
+
+
+def _fork(episode: Episode, state: State, answer_opening: str) -> Player[Fork]:
+    """Reads the policy's own preference at the token where its answer and its search part."""
+    answer, search = (episode.encode(state, opening) for opening in (answer_opening, _SEARCH))
+    lead = tuple(
+        token for token, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], zip(answer, search, strict=False))
+    )
+    options = (answer[len(lead)], search[len(lead)], episode.env.tokenizer.end_of_turn)
+    request = episode.request(state, _FORK, stop=())
+    completion: Completion = yield replace(request, tokens=request.tokens + lead, max_new_tokens=1, watch=options)
+    weights = [math.exp(logprob - max(completion.watched)) for logprob in completion.watched]
+    return Fork(lead, options, tuple(weight / sum(weights) for weight in weights))
+
+
+def _abstention(episode: Episode, state: State) -> Trajectory:
+    """Nothing is sampled after it or trained on it, so it may pass the token limits."""
+    text = episode.env.protocol.write_answer(ABSTENTION)
+    span = Span(Author.POLICY, text, episode.encode(state, text), forced=True)
+    return episode.trajectory(replace(state.extended(span), ending=Ending.ANSWER))

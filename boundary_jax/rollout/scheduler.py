@@ -1,0 +1,116 @@
+"""An open batch of rollouts: they join, advance and leave one by one, against one engine and one retriever."""
+
+import itertools
+import threading
+from collections.abc import Mapping
+from concurrent.futures import Future, wait
+from typing import Any
+
+from boundary_jax.retrieval.retriever import Retriever
+from boundary_jax.rollout.deciding import play_deciding
+from boundary_jax.rollout.engine import Engine, Failure, Request, Sampling
+from boundary_jax.rollout.environment import Environment
+from boundary_jax.rollout.episode import Episode, Player, Task
+from boundary_jax.trajectory import Decider, Passage, Trajectory
+
+Finished = dict[int, Trajectory | Exception]
+
+_WAITING_SHARE = 0.25  # An ordered scheduler stops for a search once this share of its rollouts wait for one.
+_POLL_SECONDS = 0.05
+
+
+class Scheduler:
+    """One thread at a time may use it. Searches run in another, in batches, while the engine decodes.
+
+    If `ordered`, a search's results are taken at a point that the clock does not decide, so that a run on the JAX
+    engine repeats exactly. Otherwise they are taken as soon as they are there.
+    """
+
+    def __init__(self, env: Environment, engine: Engine, retriever: Retriever, ordered: bool = True) -> None:
+        self._env, self._engine, self._retriever, self._ordered = env, engine, retriever, ordered
+        self._names = itertools.count()
+        self._waiting: dict[int, Player[Trajectory]] = {}
+        self._live: dict[int, Player[Trajectory]] = {}
+        self._requests: dict[int, Request] = {}  # Not yet given to the engine.
+        self._decoding: set[int] = set()
+        self._queries: dict[int, str] = {}  # Not yet given to the retriever.
+        self._call: tuple[list[int], Future[list[list[Passage]]]] | None = None
+        self._finished: Finished = {}
+        engine.reset()
+
+    def __len__(self) -> int:
+        """The rollouts that have been added and have not yet been returned or cancelled."""
+        return len(self._waiting) + len(self._live)
+
+    def add(self, task: Task, sampling: Sampling, decider: Decider | None = None) -> int:
+        """Returns the rollout's name. A task with a forced opening has had its decision made, and needs no decider."""
+        episode = Episode(self._env, task, sampling, next(self._names))
+        self._waiting[episode.rollout] = (
+            play_deciding(episode, decider) if decider and not task.opening else episode.play()
+        )
+        return episode.rollout
+
+    def cancel(self, rollout: int) -> None:
+        for held in (self._waiting, self._live, self._requests, self._queries):
+            held.pop(rollout, None)
+        if rollout in self._decoding:
+            self._decoding.remove(rollout)
+            self._engine.cancel(rollout)
+
+    def step(self) -> Finished:
+        """Works a little, and returns the rollouts that ended. A failed one gives its error, and spoils no other."""
+        for rollout in list(itertools.islice(self._waiting, self._engine.concurrency - len(self._live))):
+            self._live[rollout] = self._waiting.pop(rollout)
+            self._resume({rollout: None})
+        if self._requests:
+            self._engine.submit(list(self._requests.values()))
+            self._decoding.update(self._requests)
+            self._requests = {}
+        if self._decoding:
+            replies = {reply.rollout: reply for reply in self._engine.collect()}
+            self._decoding -= replies.keys()
+            self._resume({name: r.error if isinstance(r, Failure) else r for name, r in replies.items()})
+        self._advance_searches()
+        finished, self._finished = self._finished, {}
+        return finished
+
+    def _resume(self, replies: Mapping[int, Any]) -> None:
+        """Each rollout goes on until it next needs the engine or the retriever."""
+        for rollout, reply in replies.items():
+            if not (player := self._live.get(rollout)):
+                continue
+            try:
+                need = player.throw(reply) if isinstance(reply, Exception) else player.send(reply)
+            except Exception as end:
+                self._finished[rollout] = end.value if isinstance(end, StopIteration) else end
+                del self._live[rollout]
+                continue
+            if isinstance(need, Request):
+                self._requests[rollout] = need
+            else:
+                self._queries[rollout] = need
+
+    def _advance_searches(self) -> None:
+        if self._call and self._is_due(self._call[1]):
+            (rollouts, future), self._call = self._call, None
+            error = future.exception()
+            self._resume(dict(zip(rollouts, [error] * len(rollouts) if error else future.result(), strict=True)))
+        if self._queries and not self._call:
+            self._call = list(self._queries), Future()
+            # A daemon, so that a search which hangs cannot keep the process from ending.
+            threading.Thread(
+                target=self._search, args=(list(self._queries.values()), self._call[1]), daemon=True
+            ).start()
+            self._queries = {}
+
+    def _is_due(self, future: Future) -> bool:
+        busy = len(self._decoding) + len(self._requests)
+        if self._ordered:
+            return busy <= (1 - _WAITING_SHARE) * len(self._live)
+        return bool(wait([future], 0 if busy else _POLL_SECONDS).done)
+
+    def _search(self, queries: list[str], future: Future) -> None:
+        try:
+            future.set_result(self._retriever.search(queries, self._env.top_k))
+        except BaseException as error:
+            future.set_exception(error if isinstance(error, Exception) else RuntimeError(f"a search raised {error!r}"))

@@ -1,0 +1,23 @@
+"""This project's second method, on BAPO's data. It has been trained on `world` and `small` only.
+
+boundary-jax train --config=counterfactual:small --workdir=DIR --config.data.train=sciq --config.retrieval.corpus=sciq
+"""
+
+from ml_collections import ConfigDict
+
+from boundary_jax.configs import bapo, base
+from boundary_jax.rewards.counterfactual import Counterfactual
+from boundary_jax.rewards.method import Method
+
+
+def get_config(variant: str | None = None, method: type[Method] = Counterfactual) -> ConfigDict:
+    config = bapo.paper_settings()
+    config.method = base.method_section(method)
+    config.eval = base.defaults().eval  # The critic reads probabilities, which a temperature would change.
+    config = base.choose_variant(config, variant, tuple(base.BACKBONES))
+    if variant == "small":
+        config.steps, config.data.questions_per_step, config.method.group_size = 400, 16, 1
+        config.optimizer.learning_rate = 5e-4
+    if variant == "world":
+        config.steps, config.method.group_size = 70, 4
+    return config
