@@ -3,7 +3,9 @@
 import gzip
 import json
 import os
+import shutil
 import struct
+from pathlib import Path
 
 import bm25s
 import filelock
@@ -20,6 +22,7 @@ from boundary_jax.retrieval.index_folder import build_index, open_folder
 from boundary_jax.retrieval.retriever import MAX_QUERY_CHARACTERS, Hit
 from boundary_jax.retrieval.sources import fingerprint, open_retriever
 from boundary_jax.retrieval.store import PassageStore, passages_digest, write_store
+from boundary_jax.retrieval.words import words as segmented
 from boundary_jax.trajectory import Passage
 
 CATS, DOGS, OWLS = Passage("Cats", "Cats purr."), Passage("Big dogs", "Dogs bark at cats."), Passage("", "Owls hoot.")
@@ -50,7 +53,8 @@ def test_the_store_returns_what_was_written(tmp_path):
 def assert_scores_of_bm25s(passages, queries):
     def terms(texts):
         stemmer = Stemmer.Stemmer("english")
-        return bm25s.tokenize(texts, stopwords="en", stemmer=stemmer, return_ids=False, show_progress=False)
+        stop_words = set(bm25s.stopwords.STOPWORDS_EN) - {"a"}
+        return [stemmer.stemWords([word for word in segmented(text) if word not in stop_words]) for text in texts]
 
     oracle = bm25s.BM25()
     oracle.index(terms([f"{passage.title}\n{passage.text}" for passage in passages]), show_progress=False)
@@ -98,6 +102,46 @@ def test_a_folder_of_format_1_opens(tmp_path):
     assert index.rank(["hooting cats purrs"], 3) == [[Hit(0, 0.5), Hit(1, 0.375)]]
     assert list(index.passages) == [Passage("Cats", "They purr."), Passage("", "Hoot.")]
     assert passages_digest(index.passages) == digest
+
+
+FORMAT_1 = Path(__file__).parent / "format_1_index"  # Release 0.1.0 built it, and gave the hits in hits.json.
+
+
+def test_an_index_that_the_first_release_built_searches_as_it_did():
+    hits = json.loads((FORMAT_1 / "hits.json").read_text())
+    assert open_folder(FORMAT_1).rank(list(hits), 3) == [[Hit(*hit) for hit in found] for found in hits.values()]
+
+
+def test_an_unfinished_index_of_format_1_is_finished_and_searched_by_one_rule(tmp_path):
+    folder = shutil.copytree(FORMAT_1, tmp_path / "index")
+    manifest = json.loads((folder / "index.json").read_text())
+    (folder / "index.json").write_text(json.dumps({key: manifest[key] for key in manifest.keys() - {"files"}}))
+    build_index(write_corpus(tmp_path / "corpus.jsonl", list(PassageStore(folder))), folder)
+    assert open_folder(folder).search(["Vitamin C"], 1)[0][0].title == "Vitamin C"
+
+
+FOUND_BY = {
+    "白鹭镇以出产竹编闻名。": "哪里出产竹编",
+    "青岚桥由工匠陆远舟于春天建成。": "青岚桥是谁建成的",
+    "東京は日本の首都です。": "日本の首都はどこ",
+    "서울은 한국의 수도이다.": "서울",
+    "แม่น้ำเจ้าพระยาไหลผ่านกรุงเทพ": "กรุงเทพมีแม่น้ำอะไร",
+    "राजा का किला पुराना है": "किला",
+    "नीली चिड़िया मीठा गाती है": "नीली चिड़िया",
+    "Zola wrote The\u0301re\u0300se Raquin.": "Thérèse",
+    "Die Straße ist lang.": "STRASSE",
+    "Vitamin C heals.": "Vitamin C",
+    "Vitamin A is in fresh carrots.": "Vitamin A",
+    "Apollo 7 flew.": "Apollo 7",
+    "Apollo 8 flew in December.": "Apollo \uff18",
+    "C++ has many templates.": "C++",
+    "Moriarty's trade is crime.": "Moriarty",
+}
+
+
+def test_bm25_finds_words_of_any_script_and_length():
+    found = Bm25([Passage("", text) for text in FOUND_BY]).search(list(FOUND_BY.values()), 1)
+    assert found == [[Passage("", text)] for text in FOUND_BY]
 
 
 def test_the_index_command_builds_a_folder_that_needs_no_corpus(corpus, tmp_path, capsys):
@@ -162,7 +206,7 @@ def test_a_damaged_or_newer_folder_is_refused(corpus, tmp_path):
     os.truncate(folder / "postings.rows", 4)
     with pytest.raises(InputError, match=r"postings\.rows is missing or damaged"):
         open_folder(folder)
-    for text, message in [('{"format_version": 2}', "newer boundary_jax"), ("[", "damaged")]:
+    for text, message in [('{"format_version": 3}', "newer boundary_jax"), ("[", "damaged")]:
         (folder / "index.json").write_text(text)
         with pytest.raises(InputError, match=message):
             open_folder(folder)

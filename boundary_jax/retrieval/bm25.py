@@ -1,11 +1,10 @@
-"""BM25 with English stop words and stemming. Its scores are those of bm25s's defaults, which are Lucene's formula.
+"""BM25 for any script, with English stop words and stemming. It scores by Lucene's formula, as bm25s does.
 
 bm25s holds a whole corpus's tokens to build, and its vocabulary to search. Here both stay on disk.
 """
 
 import bisect
 import itertools
-import re
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -19,11 +18,11 @@ from tqdm.auto import tqdm
 from boundary_jax.errors import InputError
 from boundary_jax.retrieval.retriever import Hit, LocalIndex
 from boundary_jax.retrieval.store import Strings, map_file, write_strings
+from boundary_jax.retrieval.words import Segmenter, words
 from boundary_jax.trajectory import Passage
 
 # Saved indexes depend on all of these.
 _K1, _B = 1.5, 0.75
-_WORD = re.compile(r"\w\w+")
 _STOP_WORDS = frozenset((
     "an", "and", "are", "as", "at", "be", "but", "by", "for", "if", "in", "into", "is", "it", "no", "not", "of", "on",
     "or", "such", "that", "the", "their", "then", "there", "these", "they", "this", "to", "was", "will", "with",
@@ -37,9 +36,9 @@ Run = Int[np.ndarray, "3 postings"]  # Term, row and count, sorted by term and t
 
 
 class Bm25(LocalIndex):
-    def __init__(self, passages: Sequence[Passage], folder: Path | None = None) -> None:
-        """Opens what `write_bm25` wrote to `folder`, or else indexes the passages now."""
-        self.passages = passages
+    def __init__(self, passages: Sequence[Passage], folder: Path | None = None, segmenter: Segmenter = words) -> None:
+        """It opens the index that was written to `folder` with `segmenter`, or else indexes the passages now."""
+        self.passages, self._words = passages, segmenter
         self._stemmer = Stemmer.Stemmer("english")
         if folder:
             self._open(folder)
@@ -60,7 +59,7 @@ class Bm25(LocalIndex):
     def _best(self, query: str, top_k: int) -> list[Hit]:
         """Passages that share no term with the query are no hits. Ties go to the earlier passage."""
         scores = np.zeros(len(self.passages), np.float32)
-        for term in self._stemmer.stemWords([word for word in _words(query) if word not in _STOP_WORDS]):
+        for term in self._stemmer.stemWords([word for word in self._words(query) if word not in _STOP_WORDS]):
             place = bisect.bisect_left(self._terms, term, hi=len(self._terms) - 1)
             if self._terms[place] == term:
                 span = slice(*self._spans[place])
@@ -69,10 +68,6 @@ class Bm25(LocalIndex):
         if len(rows) > top_k:
             rows = rows[scores[rows] >= np.partition(scores[rows], -top_k)[-top_k]]
         return [Hit(int(row), float(scores[row])) for row in rows[np.argsort(-scores[rows], kind="stable")[:top_k]]]
-
-
-def _words(text: str) -> list[str]:
-    return _WORD.findall(text.lower())
 
 
 class _Vocabulary(dict[str, int]):
@@ -121,7 +116,7 @@ def _runs(passages: Sequence[Passage], vocabulary: _Vocabulary, lengths: Int[np.
         numbers: list[int] = []
         ends = []
         for passage in itertools.islice(remaining, _RUN_PASSAGES):
-            numbers += map(vocabulary.__getitem__, _words(f"{passage.title}\n{passage.text}"))
+            numbers += map(vocabulary.__getitem__, words(f"{passage.title}\n{passage.text}"))
             ends.append(len(numbers))
         terms, rows = np.array(numbers, np.int64), np.repeat(np.arange(len(ends)), np.diff(ends, prepend=0))
         terms, rows = terms[terms >= 0], rows[terms >= 0]

@@ -16,11 +16,12 @@ from boundary_jax.errors import InputError
 from boundary_jax.retrieval.bm25 import Bm25, write_bm25
 from boundary_jax.retrieval.retriever import DEFAULT_ENCODER, KINDS, LocalIndex
 from boundary_jax.retrieval.store import PassageStore, passages_digest, write_store
+from boundary_jax.retrieval.words import format_1_words, words
 
 if TYPE_CHECKING:
     from boundary_jax.retrieval.dense import E5
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _MANIFEST, _LOCK, _VECTORS, _EXACT = "index.json", ".lock", "index.faiss", "exact.faiss"
 _DATA_FILES = ("passages.*", "terms.*", "postings.*", _VECTORS)
 
@@ -51,7 +52,7 @@ def build_index(
             elif kind == "bm25":
                 write_bm25(PassageStore(folder), folder)
             files = {path.name: path.stat().st_size for pattern in _DATA_FILES for path in sorted(folder.glob(pattern))}
-            _save(folder, manifest | {"files": files})
+            _save(folder, manifest | {"format_version": FORMAT_VERSION, "files": files})  # An older one may resume.
             (folder / _EXACT).unlink(missing_ok=True)
     return manifest["corpus"]["passages"]
 
@@ -127,7 +128,7 @@ def open_folder(folder: Path, encoder: str | None = None, gpu: bool = True) -> L
     if manifest["kind"] == "bm25":
         if encoder:
             raise InputError(f"{folder} is a BM25 index, which has no use for the encoder {encoder}")
-        return Bm25(PassageStore(folder), folder)
+        return Bm25(PassageStore(folder), folder, format_1_words if manifest["format_version"] == 1 else words)
     if "encoder" not in manifest:
         raise InputError(f"{folder} holds passages, but no index of them")
     from boundary_jax.retrieval.dense import Dense

@@ -85,7 +85,8 @@ def _index_path(corpus: str | None, index: str | None) -> Path | None:
 
 
 def _cached(corpus: str, kind: str, cache: Path) -> Path:
-    folder = cache / "indexes" / f"{kind}-{index_folder.FORMAT_VERSION}-{_corpus_digest(corpus, cache)[:32]}"
+    version = index_folder.FORMAT_VERSION if kind == "bm25" else 1  # Passages are stored as in format 1.
+    folder = cache / "indexes" / f"{kind}-{version}-{_corpus_digest(corpus, cache)[:32]}"
     folder.parent.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(folder.with_suffix(".lock")):  # Runs that start together wait for one build.
         if not index_folder.is_built(folder):
