@@ -6,6 +6,7 @@ result block counts only if the environment wrote it.
 
 import abc
 import re
+import unicodedata
 from collections.abc import Sequence
 
 from boundary_jax.trajectory import Author, Outcome, Passage, Span
@@ -13,7 +14,13 @@ from boundary_jax.trajectory import Author, Outcome, Passage, Span
 SEARCH_END = "</search>"
 ANSWER_END = "</answer>"
 ABSTENTION = "I DON'T KNOW"
-_ABSTENTION_PHRASES = ("i don't know", "i do not know")
+_UNKNOWN = re.compile(r"(?<![a-z])i[\s_]+do[\s_]*n(?:o|[\W\u02bc]{0,2})t[\s_]+know", re.IGNORECASE)
+_BOX = re.compile(r"\\boxed\s*\{")
+_BARE_BOX = re.compile(r"\$\\boxed ([^${]+)\$")
+_LATEX_STYLE = r"\\(?:text(?:bf|it|rm|sf|tt|sc|normal)?|math(?:rm|bf|it|sf|tt)|mbox|emph|operatorname)\s*\{"
+_LATEX = re.compile(
+    rf"(?P<style>{_LATEX_STYLE})|(?P<space>\\[ ,;:]|\\q?quad\b|(?<=\w)~(?=\w))|\\[%&$#_]|\{{,\}}|[{{}}]"
+)
 
 
 def last_block(text: str, tag: str) -> str | None:
@@ -35,16 +42,38 @@ def query_of(turn: str) -> str | None:
 
 
 def last_box(text: str) -> str | None:
-    r"""The content of the last `\boxed{}`. As in the papers' code, the form `\boxed x$` has priority."""
-    if "\\boxed " in text:
-        return text.rpartition("\\boxed ")[2].partition("$")[0]
-    _, opened, rest = text.rpartition("\\boxed{")
+    r"""This is the content of the last `\boxed{}`, or of a `$\boxed x$` that follows it."""
+    *before, rest = _BOX.split(text)
+    if not before:
+        return None
+    if bare := _BARE_BOX.findall(rest):
+        return bare[-1]
     depth = 1
-    for end, character in enumerate(rest if opened else ""):
+    for end, character in enumerate(rest):
         depth += (character == "{") - (character == "}")
         if depth == 0:
             return rest[:end]
     return None
+
+
+def without_latex(text: str) -> str:
+    r"""The result is the text without the LaTeX that only styles, spaces or escapes it, such as `\text{}`."""
+    is_style: list[bool] = []  # One entry for each brace that is open.
+
+    def plain(found: re.Match[str]) -> str:
+        if found["style"] or found[0] == "{":
+            is_style.append(bool(found["style"]))
+            return "" if found["style"] else "{"
+        if found[0] == "}":
+            return "" if is_style and is_style.pop() else "}"
+        return " " if found["space"] else found[0][1]
+
+    return _LATEX.sub(plain, text)
+
+
+def says_unknown(text: str) -> bool:
+    """This tells whether the text holds "I don't know" or "I do not know", however it is typed."""
+    return bool(_UNKNOWN.search(unicodedata.normalize("NFKC", without_latex(text))))
 
 
 class TagProtocol(abc.ABC):
@@ -94,7 +123,7 @@ class TagProtocol(abc.ABC):
         return Outcome(
             answer=answer,
             valid=answer is not None and well_formed,
-            abstained=any(phrase in (block or "").lower() for phrase in _ABSTENTION_PHRASES),
+            abstained=says_unknown(block or ""),
             searches=sum(bool(query_of(turn)) for turn in turns[:-1]),
         )
 
@@ -131,7 +160,8 @@ class Boxed(TagProtocol):
         return first_block(text, "answer")
 
     def _extract(self, block: str) -> str | None:
-        return last_box(block) if "\\boxed{" in block else None
+        box = last_box(block)
+        return box and without_latex(box)
 
     def _well_formed(self, turns: Sequence[str]) -> bool:
         text = "".join(turns)

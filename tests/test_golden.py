@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from boundary_jax.protocol import PROTOCOLS
-from boundary_jax.rewards import answers
+from boundary_jax.rewards import answers, official
 from boundary_jax.rewards.akbe import Akbe
 from boundary_jax.rewards.bapo import Bapo, distinct_answers
 from boundary_jax.rewards.saas import Saas, search_boundary
@@ -43,10 +43,10 @@ def group_of(row, rollouts, protocol="boxed", search=True, index=0, redraws=0):
 @golden("answer_scoring")
 def test_answer_scoring(row):
     prediction, golds = row["prediction"], row["golds"]
-    assert answers.normalize(prediction) == row["normalized"]
-    assert answers.exact_match(prediction, golds) == row["em"]
-    assert answers.f1(prediction, golds) == close(row["f1"])
-    assert answers.cover_match(prediction, golds) == row["cover_em"]
+    assert official.normalize(prediction) == row["normalized"]
+    assert official.exact_match(prediction, golds) == row["em"]
+    assert official.f1(prediction, golds) == close(row["f1"])
+    assert official.cover_match(prediction, golds) == row["cover_em"]
 
 
 FORMAT_OVERRIDES = {
@@ -59,6 +59,11 @@ FORMAT_OVERRIDES = {
     "format-053": {"tool_calls": 0},
     # A tag inside a passage counts for nothing.
     "format-029": {"valid": True, "bapo": {"is_idk": False, "reward": 1}, "akbe": {"reward": 1, "em_eval": 1}},
+    # LaTeX that only styles an answer is no part of it.
+    "format-019": {"answer": "Lisbon", "bapo": {"is_idk": False, "reward": 1}, "akbe": {"reward": 1, "em_eval": 1}},
+    # An abstention counts however its apostrophe is typed.
+    "format-035": {"bapo": {"is_idk": True, "reward": 0}},
+    "format-036": {"bapo": {"is_idk": True, "reward": 0}},
     # An abstention earns no F1.
     "format-038": {"bapo": {"is_idk": True, "reward": 0}},
 }
@@ -80,7 +85,8 @@ def test_format(row):
         assert answers.exact_match(outcome.answer, golds) == row["search_r1"]["reward"]
 
 
-@golden("bapo_groups")
+# Two rows record that BAPO's code misses an abstention with a curly apostrophe. Here it counts, as in format-035.
+@golden("bapo_groups", lambda row: row["note"] != "curly apostrophe is not IDK")
 def test_bapo_rewards(row):
     method, group = Bapo(**row["params"]), group_of(row, row["rollouts"])
     assert [outcome.abstained for outcome in group.outcomes] == row["is_idk"]

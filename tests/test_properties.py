@@ -13,7 +13,7 @@ from boundary_jax.config import make_method, packaged_configs
 from boundary_jax.protocol import PROTOCOLS
 from boundary_jax.rewards.advantages import standardize
 from boundary_jax.rewards.akbe import Akbe
-from boundary_jax.rewards.answers import exact_match, f1, normalize
+from boundary_jax.rewards.answers import exact_match, f1
 from boundary_jax.rewards.bapo import Bapo
 from boundary_jax.rewards.counterfactual import Counterfactual
 from boundary_jax.rewards.joint import Joint
@@ -55,7 +55,8 @@ def test_no_passage_changes_what_a_well_formed_rollout_amounts_to(protocol, sear
 def test_answer_scores(first, second):
     assert 0 <= f1(first, [second]) == pytest.approx(f1(second, [first]))
     assert f1(first, [second]) <= f1(first, [second, first]) <= 1
-    assert exact_match(first, [second]) == (normalize(first) == normalize(second))
+    assert exact_match(first, [second]) == exact_match(second, [first]) <= f1(first, [second])
+    assert exact_match(first, [first]) == bool(first.strip())
 
 
 @given(st.lists(st.sampled_from([-1, 0, 0.1, 0.35, 0.5, 0.95, 1]), min_size=2, max_size=16))

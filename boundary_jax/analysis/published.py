@@ -14,7 +14,7 @@ _3B, _7B = "Qwen/Qwen2.5-3B-Instruct", "Qwen/Qwen2.5-7B-Instruct"
 
 
 class Line(NamedTuple):
-    """A line of a paper's table. Shares are in percent."""
+    """A line of a paper's table. Shares are in percent, and EM is that of `rewards.official`."""
 
     backbone: str
     benchmarks: Sequence[str]  # Several are averaged.

@@ -11,7 +11,7 @@ from boundary_jax.analysis.published import PAPERS, Line, Paper
 from boundary_jax.analysis.runs import Run
 from boundary_jax.analysis.tables import Cell, Table, render
 from boundary_jax.config import EXPORTED_FIELDS, leaves, load_config, pinned, restore_config
-from boundary_jax.evaluation.results import Result, Row, estimates, paired, point_values, row_counts
+from boundary_jax.evaluation.results import Result, Row, estimates, official_values, paired, row_counts
 
 # What must be the preset's for a figure to be the paper's experiment. Prompts differ between its two runs.
 _SETTINGS = (
@@ -55,14 +55,14 @@ def _parts(line: Line, result: Result) -> dict[str, list[Row]]:
 
 
 def _ours(paper: Paper, line: Line, result: Result) -> float:
-    """Without a judge, the proxy of a judged metric stands in."""
+    """Answers are scored by the official scorer. Without a judge, the proxy of a judged metric stands in."""
     parts = list(_parts(line, result).values())
     if paper.by_questions and parts:
         parts = [[row for part in parts for row in part]]
     plain = line.metric.removeprefix("judged/")
     values = [
         next((metrics[name] for name in (line.metric, plain, f"proxy/{plain}") if name in metrics), math.nan)
-        for metrics in map(point_values, parts)
+        for metrics in map(official_values, parts)
     ]
     defined = [value for value in values if not math.isnan(value)]
     return fmean(defined) * (1 if plain == "tool_calls" else 100) if defined else math.nan
@@ -93,7 +93,7 @@ def _objections(name: str, line: Line, result: Result) -> Iterator[str]:
 def _analyses(grpo: Result, method: Result) -> Iterator[Sequence[Cell]]:
     ours, theirs = paired(method.rows, grpo.rows)
     refused = [other for row, other in zip(ours, theirs, strict=True) if row["abstained"]]
-    errors = [1 - counts.get("judged/em", counts["em"]) for counts in map(row_counts, refused)]
+    errors = [1 - counts.get("judged/em", counts["official/em"]) for counts in map(row_counts, refused)]
     yield [
         f"error rate on the {len(refused)} questions that the method refuses",
         round(fmean(errors), 3) if errors else "n/a",

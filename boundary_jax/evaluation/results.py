@@ -13,12 +13,14 @@ import pandas as pd
 from boundary_jax.data.jsonl import read_records
 from boundary_jax.errors import InputError
 from boundary_jax.evaluation.metrics import Means, answer_counts, ratio, reliability, summarize
-from boundary_jax.rewards.answers import exact_match, holds_answer, normalize
+from boundary_jax.rewards import official
+from boundary_jax.rewards.answers import against_golds, exact_match, holds_answer, normalize, unhedged_credit
 from boundary_jax.trajectory import Outcome
 
 Row = Mapping[str, Any]
 
 RESAMPLES = 2000
+_OFFICIAL = ("official/em", "official/f1")
 
 
 class Estimate(NamedTuple):
@@ -30,8 +32,10 @@ class Estimate(NamedTuple):
 def row_counts(row: Row) -> dict[str, float]:
     """What one transcript adds to the metrics."""
     golds, searches = row["golden_answers"], row["searches"]
-    counts = answer_counts(Outcome(row["prediction"], row["valid"], row["abstained"], row["tool_calls"]), golds)
-    counts |= {"reward": row["reward"], "tokens": row["tokens"]}
+    outcome = against_golds(Outcome(row["prediction"], row["valid"], row["abstained"], row["tool_calls"]), golds)
+    counts = answer_counts(outcome, golds) | {"reward": row["reward"], "tokens": row["tokens"]}
+    counts["official/em"] = unhedged_credit(official.exact_match, outcome, golds)
+    counts["official/f1"] = unhedged_credit(official.f1, outcome, golds)
     counts["redundant"] = sum(_enough(row, searches[:number]) for number in range(1, len(searches)))
     if "own_answer" in row:
         known = exact_match(row["own_answer"], golds)
@@ -57,7 +61,7 @@ def _judged_counts(row: Row, counts: Mapping[str, float]) -> dict[str, float]:
     verdicts = row["verdicts"]
     asked = [verdict for kind in verdicts.values() for verdict in kind]
     right, known = (float(bool(counts.get(name)) or True in verdicts[name]) for name in ("em", "known"))
-    judged = {"em": right, "right_answer": right * (not row["abstained"])}
+    judged = {"em": right, "right_answer": right * (not counts["idk_rate"])}
     judged |= {"known": known, "known_and_searched": known * bool(row["searches"])}
     for name in ("known_queries", "redundant"):
         judged |= {name: verdicts[name].count(True), f"{name}/read": row["tool_calls"] - verdicts[name].count(None)}
@@ -66,7 +70,7 @@ def _judged_counts(row: Row, counts: Mapping[str, float]) -> dict[str, float]:
 
 
 def _metrics(means: Means) -> dict[str, Any]:
-    metrics = summarize(means) | {"accuracy": means["em"]}
+    metrics = summarize(means) | {"accuracy": means["em"]} | {name: means[name] for name in _OFFICIAL}
     metrics["proxy/redundant_search"] = ratio(means["redundant"], means["tool_calls"])
     if "known" in means:
         metrics["proxy/question_over_search"] = ratio(means["known_and_searched"], means["known"])
@@ -104,6 +108,14 @@ def estimates(rows: Sequence[Row]) -> dict[str, Estimate]:
 def point_values(rows: Sequence[Row]) -> dict[str, float]:
     means = pd.DataFrame(map(row_counts, rows), dtype=float).mean()
     return {name: float(value) for name, value in _metrics(means.to_dict()).items()}
+
+
+def official_values(rows: Sequence[Row]) -> dict[str, float]:
+    """These are `point_values` with the benchmarks' official EM and F1, and what follows from them, for ours."""
+    counts = pd.DataFrame(map(row_counts, rows), dtype=float)
+    counts["em"], counts["f1"] = counts["official/em"], counts["official/f1"]
+    counts["right_answer"] = counts["em"] * (1 - counts["idk_rate"])
+    return {name: float(value) for name, value in _metrics(counts.mean().to_dict()).items()}
 
 
 def paired(rows: Sequence[Row], baseline: Sequence[Row]) -> list[Sequence[Row]]:
