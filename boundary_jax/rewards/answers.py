@@ -31,6 +31,7 @@ _AFTER_FOLDING = (
     (r"(?<=i)\u0307|\$", ""),  # The dot is what folding leaves of a Turkish capital I.
     (r"[^\D0-9]", lambda digit: str(unicodedata.decimal(digit[0], digit[0]))),
     (r"\\[dt]?frac\{(\d+)\}\{(\d+)\}", r"\1/\2"),
+    (r"(?<=\\[a-z]+)\{", ""),  # Any other LaTeX command is one word with its argument.
     (r"(?<![\d.,])\d{1,3}(?:,\d\d)*(?:,\d{3})+(?!\d)", lambda number: number[0].replace(",", "")),
     (r"(?<![\w.])(?=\.\d)", "0"),
     (r"(?<=(?<![\d.])\d+)\.0(?!\.?\d)", ""),  # Tables write the year 1969 as 1969.0.
