@@ -22,6 +22,11 @@ SPLITS = {
     "nq": "train dev test", "triviaqa": "train dev test", "popqa": "test", "hotpotqa": "train dev",
     "2wikimultihopqa": "train dev", "musique": "train dev", "bamboogle": "test",
 }  # fmt: skip
+SCIQ_SUPPORT = {
+    "train": ["Ice melts at 0.0 degrees.  Mr. Celsius\nsaid so.", ""],
+    "validation": ["Ice melts at 0.0 degrees. Does steam rise?"],
+    "test": ["Rocks sink. ."],
+}
 COMMIT = "a" * 40
 
 
@@ -146,6 +151,12 @@ def hub(tmp_path):
         FLASHRAG: {f"{name}.jsonl": json.dumps(rows(name)[0]).encode() for name in names},
         "lab/PopQA": {f"{name}.parquet": parquet(rows(name[5:16])) for name in shards}
         | {"load.py": b"", "README.md": b""},
+        "allenai/sciq": {
+            f"data/{split}-00000-of-00001.parquet": parquet(
+                [{"question": split, "distractor1": "b", "correct_answer": "a", "support": text} for text in supports]
+            )
+            for split, supports in SCIQ_SUPPORT.items()
+        },
     }
     server.environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")} | {
         "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
@@ -187,6 +198,24 @@ def test_short_names_give_training_and_validation_splits(hub, tmp_path):
     code += "print([[q.text for q in part] for part in split_questions(['nq', 'hotpotqa'], ['nq'], 1)])"
     assert python(tmp_path, hub.environment, "-c", code).stdout == "[['nq/train', 'hotpotqa/train'], ['nq/dev']]\n"
     assert pin_source("nq#name=ours", "train") == f"hf://datasets/{FLASHRAG}/nq/train.jsonl#name=ours"
+
+
+SCIQ_SCRIPT = """
+from boundary_jax.data.corpus import read_passages
+from boundary_jax.data.questions import read_questions
+from boundary_jax.data.sources import pin_source
+
+print([(q.text, q.golds, q.source) for use in ("train", "validation", "test") for q in read_questions("SciQ", use)[:1]])
+print([(passage.title, passage.text) for passage in read_passages(pin_source("sciq", "corpus"))])
+"""
+
+
+def test_sciq_gives_questions_and_a_corpus_of_sentences_and_then_needs_no_network(hub, tmp_path):
+    questions = [(split, ("a",), "sciq") for split in SCIQ_SUPPORT]
+    sentences = ["Ice melts at 0.0 degrees.", "Mr. Celsius said so.", "Does steam rise?", "Rocks sink."]
+    for environment in (hub.environment, hub.environment | {"HF_HUB_OFFLINE": "1"}):
+        done = python(tmp_path, environment, "-c", SCIQ_SCRIPT)
+        assert done.stdout == f"{questions}\n{[('', sentence) for sentence in sentences]}\n", done.stderr
 
 
 def test_hub_files_globs_and_repositories(hub, tmp_path):

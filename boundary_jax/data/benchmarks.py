@@ -1,8 +1,9 @@
-"""The seven benchmarks of the papers: their names, and the splits that the papers use."""
+"""The benchmarks that have short names, which are the papers' seven and SciQ, and their splits."""
 
 import functools
 import re
 
+from boundary_jax.data import sciq
 from boundary_jax.errors import InputError
 
 _REPOSITORY = "hf://datasets/RUC-NLPIR/FlashRAG_datasets"
@@ -16,8 +17,9 @@ _SPLITS = {
     "musique": {"train": "train", "test": "dev"},
     "bamboogle": {"test": "test"},
 }
-BENCHMARKS = tuple(_SPLITS)
-_SPELLINGS = {name: name for name in BENCHMARKS} | {
+BENCHMARKS = tuple(_SPLITS)  # These are the papers' seven.
+_SPLITS["sciq"] = {split: split for split in sciq.FILES}
+_SPELLINGS = {name: name for name in _SPLITS} | {
     "nqopen": "nq", "naturalquestions": "nq", "naturalquestionsopen": "nq", "tq": "triviaqa", "tqa": "triviaqa",
     "hotpot": "hotpotqa", "2wiki": "2wikimultihopqa", "2wikimultihop": "2wikimultihopqa",
 }  # fmt: skip
@@ -45,4 +47,5 @@ def benchmark_file(benchmark: str, use: str, split: str | None) -> str:
         )
     if split is not None and split not in splits.values():
         raise InputError(f"{benchmark} has no split {split!r}; choose from {', '.join(splits.values())}")
-    return f"{_REPOSITORY}/{benchmark}/{split or splits[use]}.jsonl"
+    split = split or splits[use]
+    return sciq.FILES[split] if benchmark == "sciq" else f"{_REPOSITORY}/{benchmark}/{split}.jsonl"

@@ -12,6 +12,7 @@ from boundary_jax.data.documents import document_passages
 from boundary_jax.data.files import DOCUMENT_SUFFIXES, RECORD_SUFFIXES, lines_of, members, suffix_of
 from boundary_jax.data.jsonl import Row
 from boundary_jax.data.rows import stream_rows
+from boundary_jax.data.sciq import support_sentences
 from boundary_jax.data.sources import Source, parse_source, source_files
 from boundary_jax.data.tfds import tfds_rows
 from boundary_jax.errors import InputError
@@ -41,6 +42,10 @@ def _parts(source: Source) -> Iterator[Iterator[Passage]]:
     columns = Columns(_ALIASES, ("text",), source.columns)
     if source.is_tfds:
         yield _passages(tfds_rows(source.location, source.use, None), columns)
+        return
+    if source.is_sciq_corpus:
+        parts = (stream_rows(*member, columns) for path in source.files() for member in members(path, RECORD_SUFFIXES))
+        yield support_sentences(record["support"] for rows in parts for _, record in rows)
         return
     for path in source.files():
         for name, stream in members(path, RECORD_SUFFIXES + DOCUMENT_SUFFIXES):

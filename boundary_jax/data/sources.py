@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import Literal
 
-from boundary_jax.data import tfds
+from boundary_jax.data import sciq, tfds
 from boundary_jax.data.benchmarks import BENCHMARKS, benchmark_file, benchmark_named
 from boundary_jax.data.files import uncompressed
 from boundary_jax.data.folders import SPLIT_NAMES, choose_files
@@ -34,6 +34,10 @@ class Source:
         return self.location.startswith(tfds.SCHEME)
 
     @property
+    def is_sciq_corpus(self) -> bool:
+        return self.location == sciq.REPOSITORY and self.use == "corpus" and not self.choices
+
+    @property
     def columns(self) -> dict[str, tuple[str, ...]]:
         chosen = {role: names for role, names in self.choices.items() if role not in ("name", "split")}
         return {role: tuple(names.split("+")) if role == "answer" else (names,) for role, names in chosen.items()}
@@ -42,6 +46,8 @@ class Source:
         split = self.choices.get("split")
         if self.is_tfds:
             return tfds.tfds_files(self.location, self.use, split)
+        if self.is_sciq_corpus:
+            return [path for address in sciq.FILES.values() for path in hub_files(address, self.use, None)]
         if self.location.startswith("hf://"):
             files = hub_files(self.location, self.use, split)
         elif "://" in self.location:
@@ -63,6 +69,8 @@ def parse_source(source: str | Path, use: Use) -> Source:
             )
     if use != "corpus" and (benchmark := _short_name(location)):
         location = benchmark_file(benchmark, use, choices.pop("split", None))
+    elif _short_name(location) == "sciq":
+        location = sciq.REPOSITORY
     return Source(location, choices, use)
 
 
@@ -139,6 +147,6 @@ def _local_files(location: str, use: Use, split: str | None) -> list[Path]:
     if _is_glob(path):
         return [Path(name) for name in sorted(glob.glob(str(path), recursive=True)) if os.path.isfile(name)]
     if not (location and path.exists()):
-        hint = "" if use == "corpus" or path.suffix else f"; the benchmarks are {', '.join(BENCHMARKS)}"
+        hint = "" if use == "corpus" or path.suffix else f"; the benchmarks are {', '.join(BENCHMARKS)} and sciq"
         raise InputError(f"cannot read {location}: No such file or directory{hint}")
     return [path]
