@@ -170,7 +170,6 @@ def test_each_row_keeps_its_benchmark(tmp_path):
         {"messages": user("Question: Who is Q?\nPut your final answer in \\boxed{}.")},
         {"prompt": user("Search, then say who is Q."), "extra_info": {"question": "Who is Q?"}},
         {"question": WRAPPER.format("Who is Q?")},
-        {"question": "Be brief. Question: Who is Q?"},
     ],
 )
 def test_a_question_is_taken_out_of_its_instructions(tmp_path, row):
@@ -180,17 +179,18 @@ def test_a_question_is_taken_out_of_its_instructions(tmp_path, row):
 @pytest.mark.parametrize(
     ("template", "cause"),
     [
-        ("{} Write it inside <answer> and </answer>.", "q.jsonl:1: cannot tell the question from the instructions"),
-        ("Answer the following question. {}", "q.jsonl:1: cannot tell the question from the instructions"),
-        ("Question: {}\nSei knapp.", "q.jsonl:1: cannot tell where the prompt's question ends"),
+        ("{} Write it inside <answer> and </answer>.", "q.jsonl: cannot tell the question from the instructions"),
+        ("Answer the following question. {}", "every prompt holds 'Answer the following question.'"),
+        ("Question: {}\nSei knapp.", "q.jsonl: cannot tell where the prompt's question ends"),
         ("Suche im Netz. {}", "every prompt holds 'Suche im Netz.'"),
         ("{} Keep it short.", "every prompt holds .*Keep it short"),
     ],
 )
 def test_instructions_that_cannot_be_removed_are_refused(tmp_path, template, cause):
     rows = [{"prompt": user(template.format(question)), "answer": answer} for question, answer in PAIRS]
-    with pytest.raises(InputError, match=cause):
+    with pytest.raises(InputError, match=f"{cause}.* add #question=prompt to keep the prompts whole"):
         read_questions(write_jsonl(tmp_path / "q.jsonl", rows))
+    assert pairs(f"{tmp_path}/q.jsonl#question=prompt") == [(template.format(q), answer) for q, answer in PAIRS]
 
 
 def test_a_question_that_only_sounds_like_instructions_is_kept(tmp_path):

@@ -25,7 +25,7 @@ SPLITS = {
 SCIQ_SUPPORT = {
     "train": ["Ice melts at 0.0 degrees.  Mr. Celsius\nsaid so.", ""],
     "validation": ["Ice melts at 0.0 degrees. Does steam rise?"],
-    "test": ["Rocks sink. ."],
+    "test": [". Rocks sink."],
 }
 COMMIT = "a" * 40
 

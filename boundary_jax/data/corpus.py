@@ -9,7 +9,8 @@ from pathlib import Path
 
 from boundary_jax.data.columns import Columns, key_of, listed
 from boundary_jax.data.documents import document_passages
-from boundary_jax.data.files import DOCUMENT_SUFFIXES, RECORD_SUFFIXES, lines_of, members, suffix_of
+from boundary_jax.data.files import DOCUMENT_SUFFIXES, RECORD_SUFFIXES, lines_of, members, report_left_out, suffix_of
+from boundary_jax.data.folders import holds_queries
 from boundary_jax.data.jsonl import Row
 from boundary_jax.data.rows import stream_rows
 from boundary_jax.data.sciq import support_sentences
@@ -51,6 +52,8 @@ def _parts(source: Source) -> Iterator[Iterator[Passage]]:
         for name, stream in members(path, RECORD_SUFFIXES + DOCUMENT_SUFFIXES):
             if suffix_of(name) in DOCUMENT_SUFFIXES and not columns.chosen:
                 yield document_passages(name, lines_of(name, stream))
+            elif holds_queries(name.removeprefix(str(path))):  # Only an archive's member has more to its name.
+                report_left_out(path, [name])
             else:
                 yield _passages(stream_rows(name, stream, columns), columns)
 
@@ -63,6 +66,8 @@ def _passages(rows: Iterator[Row], columns: Columns) -> Iterator[Passage]:
             text_field, title_field = _fields(list(names), columns, place)
             has_title_line = key_of(text_field) == "contents"
         text, title = record[text_field], record[title_field] if title_field else None
+        if isinstance(text, list) and all(isinstance(paragraph, str) for paragraph in text):
+            text = "\n".join(map(str.strip, text))
         if not isinstance(text, str):
             raise InputError(f"{place}: no passage; {text_field} must be text, got {text!r:.60}")
         if isinstance(title, (list, dict)):

@@ -5,6 +5,7 @@ import gzip
 import io
 import logging
 import lzma
+import re
 import tarfile
 import zipfile
 import zlib
@@ -23,6 +24,7 @@ DOCUMENT_SUFFIXES = (".txt", ".text", ".md", ".markdown")
 COMPRESSION_SUFFIXES = (".gz", ".bz2", ".xz", ".zst")
 READ_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError, tarfile.TarError, zipfile.BadZipFile)
 _BUFFER = 1 << 20
+_BLANK, _MAX_BLANKS = re.compile(r'[\s,;|"]*'), 1_000_000
 
 log = logging.getLogger(__name__)
 
@@ -57,6 +59,8 @@ def reading(name: object) -> Iterator[None]:
         yield
     except READ_ERRORS as error:
         raise InputError(f"cannot read {name}: {getattr(error, 'strerror', None) or error}") from error
+    except RecursionError as error:
+        raise InputError(f"{name}: a value is nested too deeply") from error
 
 
 def _open_zstd(file: IO[bytes]) -> Any:
@@ -120,10 +124,12 @@ def _zip_entries(stream: IO[bytes]) -> Iterator[tuple[str, IO[bytes]]]:
 
 def lines_of(name: str, stream: IO[bytes]) -> Iterator[str]:
     """A line over the limit comes in pieces, the first of them longer than MAX_ROW."""
-    number = 1
+    number, blanks = 1, 0
     with reading(name), io.TextIOWrapper(stream, encoding="utf-8-sig") as text:
         try:
             while line := text.readline(MAX_ROW + 1):
+                if _BLANK.fullmatch(line) and (blanks := blanks + 1) > max(_MAX_BLANKS, 0.9 * number):
+                    raise InputError(f"{name}:{number}: nearly all the lines so far are empty; remove them")
                 yield line
                 number += 1
         except UnicodeDecodeError as error:

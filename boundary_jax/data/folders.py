@@ -32,6 +32,7 @@ def choose_files(holder: str, names: Sequence[str], use: str, split: str | None)
     data = [name for name in names if PurePath(name).stem.lower() not in _ABOUT]
     chosen = [name for name in data if suffix_of(name) in RECORD_SUFFIXES]
     if use == "corpus":
+        chosen = [name for name in chosen if not holds_queries(name)]
         if not chosen or any(suffix_of(name) in DOCUMENT_SUFFIXES for name in data):
             chosen = [name for name in names if suffix_of(name) in DOCUMENT_SUFFIXES]
     elif (splits := {name: found for name in chosen if (found := _split_of(name))}) or split:
@@ -43,6 +44,11 @@ def choose_files(holder: str, names: Sequence[str], use: str, split: str | None)
         raise InputError(f"{holder} holds no {'text, Markdown or passage' if use == 'corpus' else 'question'} files")
     report_left_out(holder, sorted(set(data) - set(chosen)))
     return chosen
+
+
+def holds_queries(name: str) -> bool:
+    """A retrieval benchmark keeps its queries and their judgements beside its corpus."""
+    return bool(re.search(r"(?:^|/)(?:\w+[-_.])?(?:queries|qrels|questions)(?![a-z])", name.lower()))
 
 
 def _split_of(name: str) -> str | None:

@@ -7,12 +7,11 @@ from typing import Any
 
 from boundary_jax.data.columns import Columns, key_of
 from boundary_jax.data.files import MAX_ROW, too_large
-from boundary_jax.data.jsonl import Row, checked_record
+from boundary_jax.data.jsonl import DECODER, Row, checked_record
 from boundary_jax.errors import InputError
 
 _HOLDERS = ("data", "rows", "records", "items", "examples", "questions", "passages", "documents", "corpus")
 _SPACE = re.compile(r"\s*")
-_DECODER = json.JSONDecoder()
 _AHEAD = 1 << 16
 
 
@@ -57,7 +56,7 @@ class _Cursor:
         self.peek()
         while True:
             try:
-                value, end = _DECODER.raw_decode(self._text, self._at)
+                value, end = DECODER.raw_decode(self._text, self._at)
             except json.JSONDecodeError as error:
                 # No token spans lines, so more text cannot mend an error that a line end follows.
                 if self._text.find("\n", error.pos) < 0 and self._extend():

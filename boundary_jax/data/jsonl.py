@@ -11,7 +11,13 @@ from boundary_jax.errors import InputError
 
 Row = tuple[str, dict[str, Any]]  # Where a record is, as in "file:line", and the record.
 
-_decode = json.JSONDecoder().raw_decode  # Faster than json.loads, which counts over 21 million rows.
+
+class _Decimal(float):
+    def __init__(self, written: str) -> None:
+        self.written = written  # The answer 3.10 is not the answer 3.1.
+
+
+DECODER = json.JSONDecoder(parse_float=_Decimal)
 _ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -30,7 +36,7 @@ def jsonl_rows(name: str, lines: Iterable[str]) -> Iterator[Row]:
         if not (line := line.strip()):
             continue
         try:
-            record, end = _decode(line)
+            record, end = DECODER.raw_decode(line)  # This is faster than json.loads, over 21 million rows.
             if end < len(line):
                 raise ValueError("more follows the first")
         except (ValueError, RecursionError) as error:

@@ -5,6 +5,7 @@ import logging
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,8 @@ from boundary_jax.data.benchmarks import benchmark_in, benchmark_named
 from boundary_jax.data.columns import Columns, clean
 from boundary_jax.data.fields import ALIASES, Fields
 from boundary_jax.data.fields import golds_of as golds_of
-from boundary_jax.data.files import RECORD_SUFFIXES, members
-from boundary_jax.data.instructions import refuse_shared_instructions
+from boundary_jax.data.files import RECORD_SUFFIXES, members, reading
+from boundary_jax.data.instructions import bare_questions
 from boundary_jax.data.jsonl import Row
 from boundary_jax.data.rows import stream_rows
 from boundary_jax.data.sources import Source, Use, file_name, parse_source
@@ -37,17 +38,25 @@ def read_questions(source: str | Path, use: Use = "test") -> list[Question]:
     repository = benchmark_in(parsed.location.replace("/", " ")) if "://" in parsed.location else None
     questions, counts = list[Question](), Counter[str]()
     for name, rows in _parts(parsed):
-        usual, prompts = benchmark_in(name) or repository or clean(name), []
+        usual, prompts = benchmark_in(name) or repository or clean(name), {}
         for place, record in rows:
-            fields = Fields(record, place, chosen)
-            text, is_prompt = fields.question()
-            benchmark = benchmark_named(given) or given or fields.benchmark() or usual
-            identity = fields.id() or clean(f"{name}_{counts[name]}")
-            questions.append(Question(identity, text, fields.golds(), benchmark, fields.titles()))
+            with reading(place):
+                fields = Fields(record, place, chosen)
+                text, prompt_field = fields.question()
+                benchmark = benchmark_named(given) or given or fields.benchmark() or usual
+                identity = fields.id() or clean(f"{name}_{counts[name]}")
+                questions.append(Question(identity, text, fields.golds(), benchmark, fields.titles()))
             counts[name] += 1
-            if is_prompt:
-                prompts.append(text)
-        refuse_shared_instructions(prompts, str(source))
+            if prompt_field:
+                prompts[len(questions) - 1], whole = text, f"#question={prompt_field}"
+        try:
+            for index, text in zip(prompts, bare_questions(list(prompts.values())), strict=True):
+                questions[index] = replace(questions[index], text=text)
+        except InputError as error:
+            if "question" not in chosen:
+                advice = f"put the bare question in a field named question, or add {whole} to keep the prompts whole"
+                raise InputError(f"{source}: {error}; {advice}") from error
+            log.warning("%s: %s; keeping the prompts whole.", source, error)
     if not questions:
         raise InputError(f"{source} holds no questions")
     return questions

@@ -3,19 +3,10 @@
 import io
 import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
+from boundary_jax.data import files
 from boundary_jax.data.columns import Columns
-from boundary_jax.data.files import (
-    JSON_SUFFIXES,
-    MAX_ROW,
-    READ_ERRORS,
-    TABLE_SUFFIXES,
-    lines_of,
-    reading,
-    suffix_of,
-    too_large,
-)
 from boundary_jax.data.json_document import document_rows
 from boundary_jax.data.jsonl import Row, jsonl_rows
 from boundary_jax.data.tables import table_rows
@@ -25,12 +16,37 @@ _PARQUET_BATCH = 256
 
 
 def stream_rows(name: str, stream: io.BufferedReader, columns: Columns) -> Iterator[Row]:
-    suffix = suffix_of(name)
-    with reading(name):
+    return _unnested(_records(name, stream, columns), columns)
+
+
+def _unnested(rows: Iterable[Row], columns: Columns) -> Iterator[Row]:
+    """A record that is no row gives the rows of the one list that it holds, as SQuAD's articles and paragraphs do."""
+    for place, record in rows:
+        if "qas" in record and "text" in columns.required:
+            record = {"text": record.get("context")} | record
+        if list not in map(type, record.values()) or columns.make_a_row(record):
+            yield place, record
+        elif len(holders := [key for key, items in record.items() if _holds_rows(key, items, columns)]) > 1:
+            raise InputError(f"{place}: the rows may be under {' or '.join(holders)}; save one list as its own file")
+        else:
+            title = {"title": record["title"]} if "title" in record else {}
+            inner = [(f"{place} ({key} {n})", title | row) for key in holders for n, row in enumerate(record[key], 1)]
+            yield from _unnested(inner, columns) if holders else [(place, record)]
+
+
+def _holds_rows(key: str, items: object, columns: Columns) -> bool:
+    if not (isinstance(items, list) and all(isinstance(item, dict) for item in items)):
+        return False
+    return key == "qas" or any("qas" in item or columns.make_a_row(item) for item in items)
+
+
+def _records(name: str, stream: io.BufferedReader, columns: Columns) -> Iterator[Row]:
+    suffix = files.suffix_of(name)
+    with files.reading(name):
         is_parquet = suffix == ".parquet" or stream.peek().startswith(b"PAR1")
     if is_parquet:
         return _parquet_rows(name, stream)
-    lines, blanks = lines_of(name, stream), 0
+    lines, blanks = files.lines_of(name, stream), 0
     while (first := next(lines, "")).isspace():
         blanks += 1
     if not first:
@@ -38,7 +54,7 @@ def stream_rows(name: str, stream: io.BufferedReader, columns: Columns) -> Itera
     if first.startswith("version https://git-lfs"):
         raise InputError(f"{name} is a Git LFS pointer; fetch its content with git lfs pull")
     lines = itertools.chain(itertools.repeat("\n", blanks), [first], lines)
-    if suffix in TABLE_SUFFIXES or not (suffix in JSON_SUFFIXES or first.lstrip().startswith(("{", "["))):
+    if suffix in files.TABLE_SUFFIXES or not (suffix in files.JSON_SUFFIXES or first.lstrip().startswith(("{", "["))):
         return table_rows(name, lines, columns)
     # Both .json and .jsonl are used for both layouts, so the first line decides.
     return jsonl_rows(name, lines) if _is_row(first, columns) else document_rows(name, lines, columns)
@@ -60,10 +76,9 @@ def _parquet_rows(name: str, stream: io.BufferedReader) -> Iterator[Row]:
         file = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
         for batch in file.iter_batches(_PARQUET_BATCH, use_threads=False):
             places = [f"{name} (row {next(numbers)})" for _ in range(len(batch))]
-            if batch.nbytes > MAX_ROW:
-                for index, place in enumerate(places):
-                    if batch.slice(index, 1).nbytes > MAX_ROW:
-                        raise too_large(place)
+            for index, place in enumerate(places if batch.nbytes > files.MAX_ROW else ()):
+                if batch.slice(index, 1).nbytes > files.MAX_ROW:
+                    raise files.too_large(place)
             yield from zip(places, batch.to_pylist(), strict=True)
-    except (pyarrow.ArrowException, UnicodeError, *READ_ERRORS) as error:
+    except (pyarrow.ArrowException, UnicodeError, *files.READ_ERRORS) as error:
         raise InputError(f"cannot read {name} as parquet: {error}") from error

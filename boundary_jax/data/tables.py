@@ -23,6 +23,10 @@ _LIST = re.compile(r"\[\s*['\"].*\]", re.DOTALL)
 log = logging.getLogger(__name__)
 
 
+class TableRow(dict[str, str]):
+    """Its values have no types, so text may stand for a list."""
+
+
 def table_rows(name: str, lines: Iterator[str], columns: Columns) -> Iterator[Row]:
     csv.field_size_limit(MAX_ROW)
     head = list(itertools.islice(_limited(name, lines), _SAMPLE_LINES))
@@ -56,7 +60,7 @@ def table_rows(name: str, lines: Iterator[str], columns: Columns) -> Iterator[Ro
                 f"{name}:{line}: a value is in no known column; put quotes round a value that holds {separator!r}, "
                 "or name every column in a header"
             )
-        yield f"{name}:{line}", {column: cells[index] for column, index in named}
+        yield f"{name}:{line}", TableRow({column: cells[index] for column, index in named})
 
 
 def _limited(name: str, lines: Iterable[str]) -> Iterator[str]:
@@ -68,14 +72,8 @@ def _limited(name: str, lines: Iterable[str]) -> Iterator[str]:
 
 def _cells(name: str, lines: Iterable[str], separator: str) -> Iterator[Cells]:
     """The rows that are not empty."""
-    latest = ""
-
-    def remembered() -> Iterator[str]:
-        nonlocal latest
-        for latest in _limited(name, lines):  # noqa: UP028
-            yield latest
-
-    reader = csv.reader(remembered(), delimiter=separator, skipinitialspace=True, strict=True)
+    parsed, raw = itertools.tee(_limited(name, lines))
+    reader = csv.reader(parsed, delimiter=separator, skipinitialspace=True, strict=True)
     while True:
         line = reader.line_num + 1
         try:
@@ -87,7 +85,11 @@ def _cells(name: str, lines: Iterable[str], separator: str) -> Iterator[Cells]:
                 raise too_large(f"{name}:{line}") from error
             if separator != "\t" or reader.line_num > line:
                 raise InputError(f"{name}:{line}: a value's quotes do not pair up ({error})") from error
-            cells = latest.split("\t")  # Many tsv files quote nothing, so a value may begin with a quotation.
+            cells = next(raw).split("\t")  # Many tsv files quote nothing, so a value may begin with a quotation.
+        else:
+            tabs = [text.count("\t") for text in itertools.islice(raw, reader.line_num - line + 1) if text.strip()]
+            if separator == "\t" and len(tabs) > 1 and min(tabs) >= len(cells) - 1 > 0:
+                raise InputError(f'{name}:{line}: a quote joins lines that look like rows; write "a as """a"')
         if any(cells := [cell.strip() for cell in cells]):
             yield line, cells
 
@@ -139,8 +141,7 @@ def _guess_header(name: str, rows: Sequence[Cells], columns: Columns) -> tuple[i
     """The first line of a table with no header, and names for its columns, where they are plain to see."""
     if not rows:
         raise InputError(f"{name}: no header or first row could be read; check that its quotes pair up")
-    body = list(itertools.dropwhile(lambda row: _is_title(row[1]), rows[:_HEADER_ROWS])) or rows
-    line, first = body[0]
+    line, first = next((row for row in rows if sum(map(bool, row[1])) > 1 or "".join(row[1]).endswith("?")), rows[0])
     filled = sorted({index for at, cells in rows if at >= line for index, cell in enumerate(cells) if cell})
     if "question" in columns.required and not columns.chosen and (pair := _question_and_answer(first, filled)):
         log.info("%s has no header: taking column %d as the question.", name, pair[0] + 1)
@@ -149,16 +150,14 @@ def _guess_header(name: str, rows: Sequence[Cells], columns: Columns) -> tuple[i
     missing = [role for role in columns.required if role not in columns.roles_in(first)]
     wanted = " or ".join("+".join(columns.chosen.get(role, [role])) for role in missing)
     numbers = [str(index + 1) for index in filled]
-    by_number = zip(columns.required, (numbers[0], "+".join(numbers[1:]) or "2"), strict=False)
+    main = max(filled, key=lambda index: sum(len("".join(cells[index : index + 1])) for _, cells in rows))  # No id.
+    after = "+".join(numbers[filled.index(main) + 1 :])
+    by_number = zip(columns.required, (str(main + 1), after or "NUMBER"), strict=False)
     raise InputError(
         f"{name}:{line}: no header names the {wanted} column; the row is: {listed(filter(None, first))}. "
         f"If that is a header, add #{','.join(f'{role}=NAME' for role in missing)} to the file's name. "
         f"If not, choose among columns {', '.join(numbers)}, as in #{','.join(map('='.join, by_number))}"
     )
-
-
-def _is_title(cells: Sequence[str]) -> bool:
-    return sum(map(bool, cells)) == 1 and not "".join(cells).endswith("?")
 
 
 def _question_and_answer(first: Sequence[str], filled: Sequence[int]) -> tuple[int, int] | None:
