@@ -38,6 +38,7 @@ _METADATA_FILES = (
     _CONFIG, "generation_config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json",
     "added_tokens.json", "vocab.json", "merges.txt", "chat_template.jinja",
 )  # fmt: skip
+_ADAPTERS = ("adapter_config.json", "lora_adapter/adapter_config.json")  # PEFT and verl put one in these places.
 _SHARD_BYTES = 4 << 30
 
 
@@ -51,13 +52,18 @@ def find_model(name: str, weights: bool = True) -> Path:
     """The folder of a local model, or of a hub model after downloading it (less the weights, if asked)."""
     folder = Path(name).expanduser()
     if not folder.is_dir():
-        patterns = [*_METADATA_FILES, *([_INDEX, "model*.safetensors"] if weights else [])]
+        patterns = [*_METADATA_FILES, *_ADAPTERS, *([_INDEX, "model*.safetensors"] if weights else [])]
         bar = None if weights else _NoBar  # Inputs are still being checked, and an error should stand alone.
         try:
             folder = Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns, tqdm_class=bar))
         except (OSError, ValueError) as error:
             reason = str(error).strip().partition("\n")[0]
             raise InputError(f"model {name!r} is not a folder, and the hub did not supply it: {reason}") from error
+    if adapter := next(filter(Path.is_file, map(folder.joinpath, _ADAPTERS)), None):
+        raise InputError(
+            f"model {name!r} has an adapter that is not merged into its weights ({adapter}). Merge it with PEFT's "
+            "merge_and_unload(), and save the model and its tokenizer in a new folder; or move it away to use the base"
+        )
     if not (folder / _CONFIG).is_file():
         raise InputError(f"model {name!r} has no {_CONFIG}")
     return folder

@@ -26,7 +26,10 @@ class Tokenizer:
             raise InputError(f"the model in {folder} has no chat template; use an instruction-tuned model")
         self._thinking = thinking
         self._frames: dict[str, tuple[str, str]] = {}
-        self._full = self._chat.backend_tokenizer
+        # transformers rebuilds the pipeline from its own class, and can drop a step that the file has.
+        self._full = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+        declared = sorted(self._chat.added_tokens_decoder.items())  # tokenizer_config.json may add more.
+        self._full.add_tokens([token for _, token in declared])
         self._full.no_truncation()
         self._full.no_padding()
         # A group's rollouts share their prompt, and often their turns and results.
