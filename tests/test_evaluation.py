@@ -92,6 +92,9 @@ def test_intervals_match_the_binomial_and_pairing_narrows_them():
     [
         ("Yes.", True), ("**no**", False), ("<think>no, wait</think> YES", True), ("The verdict is: no", False),
         ("", None), ("Nothing", None), ("Yes or no", None), ("<think>yes", None), ("It has no known match.", None),
+        ("Yes, both are cities. But no, they are two places.", None), ("Yes, it is close. Verdict: no.", False),
+        ("Yes, I see. They are not the same.", None), ("No doubt about it", None), ("No, it is not.", False),
+        ("Yes, there is no difference.", True),
     ],
 )  # fmt: skip
 def test_reading_a_verdict(reply, verdict):

@@ -19,7 +19,7 @@ from boundary_jax.errors import InputError
 from boundary_jax.retrieval import bm25, index_folder, sources
 from boundary_jax.retrieval.bm25 import Bm25
 from boundary_jax.retrieval.index_folder import build_index, open_folder
-from boundary_jax.retrieval.retriever import MAX_QUERY_CHARACTERS, Hit
+from boundary_jax.retrieval.retriever import MAX_QUERY_CHARACTERS, CachedRetriever, Hit
 from boundary_jax.retrieval.sources import fingerprint, open_retriever
 from boundary_jax.retrieval.store import PassageStore, passages_digest, write_store
 from boundary_jax.retrieval.words import words as segmented
@@ -76,6 +76,17 @@ def test_bm25_scores_as_bm25s_does_across_runs_and_merges(monkeypatch):
 def test_bm25_scores_real_text_as_bm25s_does(real_data):
     questions = [json.loads(line)["question"] for line in (real_data / "qa/nq.jsonl").read_text().splitlines()]
     assert_scores_of_bm25s(list(read_passages(real_data / "corpus/wiki_singlehop.jsonl.gz")), questions[:300])
+
+
+def test_a_cleared_cache_asks_a_tool_again():
+    class Tool:
+        def search(self, queries, top_k):
+            return [[news.pop()]]
+
+    news, cache = [DOGS, CATS], CachedRetriever(Tool())
+    assert cache.search(["news"], 1) == cache.search(["news"], 1) == [[CATS]]
+    cache.clear()
+    assert cache.search(["news"], 1) == [[DOGS]]
 
 
 def test_a_long_query_is_cut():

@@ -156,6 +156,13 @@ def test_pitfall_25_a_slow_search_does_not_stall_refusals(monkeypatch):
     assert index.batches == [["cat"]]
 
 
+def test_a_reply_over_the_limit_is_refused_and_a_smaller_one_is_served():
+    with serving(Bm25([Passage("Cats", "." * (1 << 20))])) as url:
+        status, reply = post(url, {"queries": ["cat"] * 65})
+        assert status == 400 and "at most 67,108,864 bytes; ask for fewer" in reply["detail"]
+        assert len(post(url, {"queries": ["cat"] * 2})[1]["result"]) == 2
+
+
 def test_a_failed_search_is_an_error_and_the_server_goes_on():
     with serving(Watched([CATS])) as url:
         client = RemoteRetriever(url, attempts=2, first_wait=0)

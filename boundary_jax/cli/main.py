@@ -49,8 +49,10 @@ def run(arguments: list[str]) -> int:
     command.define_flags(values)
     if {"--help", "-h"} & set(arguments):
         print(command.__doc__, end="\n\n")
+        width = max(map(len, values)) + 2
         for flag in values:
-            print(textwrap.fill(f"  --{flag:9}{' '.join(values[flag].help.split())}", 100, subsequent_indent=" " * 13))
+            line = f"  --{flag:{width}}{' '.join(values[flag].help.split())}"
+            print(textwrap.fill(line, 100, subsequent_indent=" " * (width + 4)))
         return 0
 
     _set_up_process()

@@ -25,15 +25,24 @@ _SAME = "Does the candidate answer mean the same as one of the accepted answers?
 _CONSISTENT = "Do the passages confirm the candidate answer to the query?"
 _ENOUGH = "Do the passages hold everything that is needed to answer the question?"
 _THREADS = 16
+# A verdict stands alone or opens a clause, unlike the "no" of "no doubt".
+_VERDICT = re.compile(r"\b(yes|no)\b(?= *(?:[^\w ]|$|(?:it|they|the|this|that|because|since|or)\b))")
+_DECISION = re.compile(r"\b(?:verdict|decision|conclusion|(?:final|my) answer)(?: is)?\W+(yes|no)\W*$")
+_DENIAL = re.compile(r"\b(?:not|incorrect|wrong|different)\b|n['\u2019]t\b")
 
 
 def read_verdict(reply: str) -> bool | None:
-    """The first word after any reasoning, or else the last, if the reply does not also say the opposite."""
-    if "<think>" in (said := reply.rpartition("</think>")[2]):
+    """The verdict opens or ends what follows any reasoning. A reply that says both must end by naming one."""
+    if "<think>" in (said := reply.rpartition("</think>")[2].lower()):
         return None
-    words = re.findall(r"[a-z]+", said.lower())
-    verdicts = {"yes", "no"} & {*words[:1], *words[-1:]}
-    return verdicts == {"yes"} if len(verdicts) == 1 else None
+    if decision := _DECISION.search(said):
+        return decision[1] == "yes"
+    words, verdicts = re.findall(r"[a-z]+", said), set(_VERDICT.findall(said))
+    if len(verdicts) != 1 or verdicts.isdisjoint([words[0], words[-1]]):
+        return None
+    if verdicts == {"yes"} and words[-1] != "yes" and _DENIAL.search(said):
+        return None
+    return verdicts == {"yes"}
 
 
 def _prompts(row: dict[str, Any]) -> dict[str, list[str]]:

@@ -57,6 +57,11 @@ class CachedRetriever:
         """So far. Only a server's client makes any."""
         return getattr(self.retriever, "retries", 0)
 
+    def clear(self) -> None:
+        """It forgets what a server or a user's tool returned, which may change. An open index's hits stay."""
+        if not isinstance(self.retriever, LocalIndex):
+            self._found.clear()
+
     def search(self, queries: Sequence[str], top_k: int) -> list[list[Passage]]:
         if new := [query for query in dict.fromkeys(queries) if (query, top_k) not in self._found]:
             found = list(self.retriever.search(new, top_k))

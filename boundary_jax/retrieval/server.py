@@ -13,7 +13,7 @@ from aiohttp import web
 from boundary_jax.errors import InputError
 from boundary_jax.retrieval.retriever import Hit, LocalIndex, contents
 
-MAX_BODY_BYTES = 16 << 20
+MAX_BODY_BYTES, MAX_REPLY_BYTES = 16 << 20, 64 << 20
 MAX_QUERIES, MAX_TOP_K, MAX_RESULTS = 16_384, 1000, 1 << 18  # In one request.
 MAX_WAITING_QUERIES = 1 << 16
 _DEFAULT_TOP_K = 3
@@ -28,7 +28,7 @@ class _Request:
     queries: list[str]
     top_k: int
     with_scores: bool
-    reply: asyncio.Future[bytes]
+    reply: asyncio.Future[bytes | None]  # None stands for a reply that would be too large.
 
 
 class _Batcher:
@@ -53,9 +53,12 @@ class _Batcher:
         self._waiting.append(request)
         self._arrived.set()
         try:
-            return web.Response(body=await request.reply, content_type="application/json")
+            body = await request.reply
         except Exception as error:
             return _refusal(500, f"the search failed: {error}")
+        if body is None:
+            return _refusal(400, f"a reply may have at most {MAX_REPLY_BYTES:,} bytes; ask for fewer passages")
+        return web.Response(body=body, content_type="application/json")
 
     async def running(self, _: web.Application) -> AsyncIterator[None]:
         with ThreadPoolExecutor(1) as thread:
@@ -104,13 +107,22 @@ class _Batcher:
         self._waiting = left
         return batch
 
-    def _answer(self, batch: list[_Request]) -> list[bytes]:
+    def _answer(self, batch: list[_Request]) -> list[bytes | None]:
         ranked = iter(self._index.rank([query for request in batch for query in request.queries], batch[0].top_k))
-        results = (
-            [[self._entry(hit, request.with_scores) for hit in next(ranked)] for _ in request.queries]
-            for request in batch
-        )
-        return [json.dumps({"result": result}).encode() for result in results]
+        return [self._body([next(ranked) for _ in request.queries], request.with_scores) for request in batch]
+
+    def _body(self, ranked: list[list[Hit]], with_scores: bool) -> bytes | None:
+        """It stops reading passages as soon as they are over the limit."""
+        lists, size = [], len('{"result": []}')
+        for hits in ranked:
+            entries = []
+            size += len("[], ")
+            for hit in hits:
+                entries.append(json.dumps(self._entry(hit, with_scores)))
+                if (size := size + len(entries[-1]) + len(", ")) > MAX_REPLY_BYTES:
+                    return None
+            lists.append(f"[{', '.join(entries)}]")
+        return f'{{"result": [{", ".join(lists)}]}}'.encode()
 
     def _entry(self, hit: Hit, with_score: bool) -> dict[str, Any]:
         document = {"id": str(hit.row), "contents": contents(self._index.passages[hit.row])}
