@@ -19,7 +19,7 @@ MAY_IMPORT = {
     "data": set(),
     "model": set(),
     "retrieval": {"data", "model"},
-    "rollout": {"protocol", "prompts", "model", "retrieval", "layouts"},
+    "rollout": {"protocol", "rewards", "prompts", "model", "retrieval", "layouts"},
     "evaluation": {"protocol", "data", "rewards", "rollout"},
     "analysis": {"api", "cache", "config", "configs", "data", "rewards", "evaluation", "run_folder", "wiki18"},
 }

@@ -10,6 +10,7 @@ from boundary_jax.data.jsonl import fields_of, read_records
 from boundary_jax.data.questions import golds_of
 from boundary_jax.errors import InputError
 from boundary_jax.protocol import TagProtocol
+from boundary_jax.rewards.answers import against_golds
 from boundary_jax.rewards.method import Choice, Method, Signal, checked_signal
 from boundary_jax.trajectory import Action, Author, Group, Question, Span, Trajectory
 
@@ -95,7 +96,9 @@ def score_file(path: str | Path, method: Method, protocol: TagProtocol, stage: i
             raise InputError(f"{place}: search_enabled must be true or false, got {enabled!r}")
         spans = _spans(row, place, protocol)
         key = (index, question, bool(enabled), row.get("frozen") is True)
-        members.setdefault(key, []).append((record, Trajectory(protocol.parse(spans), spans)))
+        members.setdefault(key, []).append(
+            (record, Trajectory(against_golds(protocol.parse(spans), question.golds), spans))
+        )
         rows.append(record)
     if not rows:
         raise InputError(f"{path} holds no rollouts")

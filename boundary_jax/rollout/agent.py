@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from boundary_jax.retrieval.retriever import Retriever
+from boundary_jax.retrieval.retriever import CachedRetriever, Retriever
 from boundary_jax.rollout.engine import Engine, Sampling
 from boundary_jax.rollout.environment import Environment
 from boundary_jax.rollout.episode import Task
@@ -20,6 +20,8 @@ class Agent:
 
     def scheduler(self, ordered: bool = True) -> Scheduler:
         """The scheduler takes the engine over, with an empty prefix cache that lasts until the weights change."""
+        if isinstance(self.retriever, CachedRetriever):
+            self.retriever.clear()
         return Scheduler(self.env, self.engine, self.retriever, ordered)
 
     def run(

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 from boundary_jax.errors import InputError
 from boundary_jax.protocol import ANSWER_END, SEARCH_END, query_of
+from boundary_jax.rewards.answers import against_golds
 from boundary_jax.rollout.engine import Completion, Finish, Request, Sampling
 from boundary_jax.rollout.environment import Environment
 from boundary_jax.trajectory import Author, Ending, Passage, Question, Span, Tokens, Trajectory
@@ -147,7 +148,7 @@ class Episode:
         runs = [tuple(run) for _, run in itertools.groupby(spans, lambda span: span.author)]
         asking = [turn for turn, after in itertools.pairwise(runs) if after[0].author is Author.SEARCH]
         return Trajectory(
-            outcome=self.env.protocol.parse(spans),
+            outcome=against_golds(self.env.protocol.parse(spans), self.task.question.golds),
             spans=spans,
             prompt=state.prompt,
             ending=state.ending,
