@@ -1,5 +1,6 @@
 """The Python interface: `boundary_jax.load` and `boundary_jax.train`. docs/python.md shows its use."""
 
+import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,7 +12,8 @@ from ml_collections import ConfigDict
 from boundary_jax.config import check_config, for_reading, load_config, pinned, with_overrides
 from boundary_jax.deployment import load_agent
 from boundary_jax.errors import InputError
-from boundary_jax.retrieval.retriever import Retriever
+from boundary_jax.retrieval.retriever import CachedRetriever, Retriever
+from boundary_jax.retrieval.tool import RetriedTool
 from boundary_jax.rollout.agent import Agent
 from boundary_jax.rollout.engine import GREEDY, Sampling
 from boundary_jax.rollout.episode import Task
@@ -41,10 +43,11 @@ class Answer:
 
 @dataclass(frozen=True)
 class SearchAgent:
-    """One thread at a time may use it."""
+    """Threads may share it. Their calls run one after another."""
 
     agent: Agent = field(repr=False)
     step: int
+    _lock: threading.Lock = field(default_factory=threading.Lock, init=False, repr=False, compare=False)
 
     def ask(self, question: str) -> Answer:
         return self.ask_all([question])[0]
@@ -54,8 +57,9 @@ class SearchAgent:
         if isinstance(questions, str) or not all(isinstance(text, str) and text.strip() for text in questions):
             raise InputError("ask_all takes a list of questions, and none may be empty")
         asked = [Question(str(number), text.strip(), ()) for number, text in enumerate(questions, start=1)]
-        self.agent.env.check(asked)
-        rollouts = self.agent.run([Task(question, True, (seed, n)) for n, question in enumerate(asked)], sampling)
+        with self._lock:
+            self.agent.env.check(asked)
+            rollouts = self.agent.run([Task(question, True, (seed, n)) for n, question in enumerate(asked)], sampling)
         answers = []
         for question, rollout in zip(asked, rollouts, strict=True):
             outcome = rollout.outcome
@@ -79,15 +83,17 @@ def load(
         raise InputError("an export holds one step; `step` is for a run's folder")
     config = for_reading(run.config(), overrides or {}) if run else load_config(str(path))
     check_config(config := with_overrides(config, overrides or {}))
-    return SearchAgent(*load_agent(pinned(config), run, step, retriever=retriever))
+    tool = None if retriever is None else CachedRetriever(RetriedTool(retriever))
+    return SearchAgent(*load_agent(pinned(config), run, step, retriever=tool))
 
 
 def train(config: ConfigDict | str, workdir: str | Path, overrides: Mapping[str, Any] | None = None) -> RunFolder:
     """Trains, or resumes, and writes the run's report. `config` may be a name, as in "bapo:world"."""
     config = with_overrides(load_config(config) if isinstance(config, str) else config, overrides or {})
+    from boundary_jax.analysis.report import check_report, write_report
+
+    check_report(RunFolder(workdir).report)
     run = loop.train(config, workdir)
     if jax.process_index() == 0:
-        from boundary_jax.analysis.report import write_report
-
         write_report([run.path], run.report)
     return run

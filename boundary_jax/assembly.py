@@ -8,8 +8,7 @@ from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
 from boundary_jax.cache import cache_folder
-from boundary_jax.config import QUESTION_FIELDS, context_tokens, has_retriever, imported
-from boundary_jax.data.sources import source_files
+from boundary_jax.config import context_tokens, has_retriever, imported
 from boundary_jax.errors import InputError
 from boundary_jax.model.decoder import ModelSpec
 from boundary_jax.model.fused_attention import choose_attention
@@ -18,7 +17,8 @@ from boundary_jax.model.weights import Weights, resolve_dtype
 from boundary_jax.prompts import resolve_template
 from boundary_jax.protocol import PROTOCOLS
 from boundary_jax.retrieval.retriever import CachedRetriever, Retriever
-from boundary_jax.retrieval.sources import fingerprint, open_retriever
+from boundary_jax.retrieval.sources import open_retriever
+from boundary_jax.retrieval.tool import RetriedTool
 from boundary_jax.rollout.agent import Agent
 from boundary_jax.rollout.environment import Environment
 from boundary_jax.rollout.jax_engine import JaxEngine
@@ -26,7 +26,6 @@ from boundary_jax.rollout.sglang_engine import SglangEngine
 from boundary_jax.rollout.sglang_server import Server
 from boundary_jax.rollout.snapshots import Snapshots
 from boundary_jax.rollout.tokenizer import Tokenizer
-from boundary_jax.run_folder import file_digest
 from boundary_jax.training.loss import LossSettings
 from boundary_jax.training.update import Trainer, UpdateSettings
 
@@ -62,35 +61,13 @@ def make_environment(config: ConfigDict, model: Path) -> Environment:
 
 def make_retriever(config: ConfigDict) -> Retriever:
     where = {name: config.retrieval[name] for name in ("corpus", "index", "url", "encoder")}
-    require_retriever(config)
+    if not has_retriever(config):
+        raise InputError("nothing to search; set retrieval.corpus, retrieval.index or retrieval.url")
     if not config.retrieval.tool:
         return CachedRetriever(open_retriever(**where, cache=cache_folder()))
     if any(where.values()):
         raise InputError("retrieval.tool takes the place of a corpus, index or URL; give either it or them")
-    return CachedRetriever(imported(config, "retrieval.tool")())
-
-
-def require_retriever(config: ConfigDict) -> None:
-    if not has_retriever(config):
-        raise InputError("nothing to search; set retrieval.corpus, retrieval.index or retrieval.url")
-
-
-def searched_digest(config: ConfigDict) -> str | None:
-    """What a server or a tool searches cannot be known."""
-    require_retriever(config)
-    where = config.retrieval
-    return (
-        None if where.url or where.tool else fingerprint(corpus=where.corpus, index=where.index, cache=cache_folder())
-    )
-
-
-def input_digests(config: ConfigDict) -> dict[str, list[str]]:
-    """What the questions and the index hold, wherever they lie."""
-    digests = {
-        field: [file_digest(path) for source in config[field] for path in source_files(source, use)]
-        for field, use in QUESTION_FIELDS.items()
-    }
-    return digests | {"retrieval": list(filter(None, [searched_digest(config) or config.retrieval.tool]))}
+    return CachedRetriever(RetriedTool(imported(config, "retrieval.tool")()))
 
 
 def make_spec(config: ConfigDict, model: Path) -> ModelSpec:

@@ -24,9 +24,11 @@ from boundary_jax.protocol import PROTOCOLS
 from boundary_jax.rewards.critic import read_paths
 from boundary_jax.rewards.method import DECISIONS, Method
 from boundary_jax.rewards.stage import State
+from boundary_jax.urls import hide_keys, is_hidden, is_url
 
 QUESTION_FIELDS: dict[str, Use] = {"data.train": "train", "data.eval": "validation", "data.test": "test"}
 RETRIEVER_FIELDS = ("retrieval.corpus", "retrieval.index", "retrieval.encoder", "retrieval.url", "retrieval.tool")
+CODE_FIELDS = ("method.path", "retrieval.tool")
 EXPORTED_FIELDS = (
     "prompt.protocol", "prompt.search", "prompt.no_search", "prompt.thinking",
     "retrieval.top_k", "retrieval.max_tokens",
@@ -44,6 +46,7 @@ OPTIONAL_FIELDS = (
     "batching.row_tokens",
     "method.switch_step",
 )
+_FROM_EXPORT = "from_export"  # Only an export's config has this field.
 _CHOICES = {
     "model.dtype": ("auto", "bfloat16", "float32"),
     "prompt.protocol": tuple(PROTOCOLS),
@@ -114,6 +117,7 @@ def _exported_config(agent: Path) -> ConfigDict:
         config = load_config("counterfactual" if decides else "grpo")
         config.model.name, config.eval = str(agent.parent), base.defaults().eval
         config.data.update(train=(), test=())
+        config.unlock()[_FROM_EXPORT] = True
         paths = EXPORTED_FIELDS + CRITIC_FIELDS * decides
         fields = {path: saved[path.partition(".")[0]][path.partition(".")[2]] for path in paths}
         if not all(QUESTION in fields[f"prompt.{name}"] for name in ("search", "no_search")):
@@ -194,7 +198,7 @@ def check_config(config: ConfigDict) -> None:
     for path, value in fields.items():
         if path.startswith("method.") and not packaged_method:
             continue
-        if path not in known and not path.startswith("method."):
+        if path not in (*known, _FROM_EXPORT) and not path.startswith("method."):
             raise unknown_field(path, known)
         if path in _CHOICES and value not in _CHOICES[path]:
             raise InputError(f"{path} must be one of {', '.join(_CHOICES[path])}, got {value!r}")
@@ -203,15 +207,40 @@ def check_config(config: ConfigDict) -> None:
             if not (math.isfinite(value) and holds(value)):
                 raise InputError(f"{path} must be {wanted}, got {value}")
     for field in ("search", "no_search"):
-        name, protocol = config.prompt[field], config.prompt.protocol
-        if name in TEMPLATES and protocol not in name:
-            raise InputError(f"prompt.{field} is {name!r}, which is not written for the {protocol} protocol")
+        # A saved or pinned config holds a packaged prompt as its text.
+        names = [name for name, text in TEMPLATES.items() if config.prompt[field] in (name, text)]
+        if names and not any(config.prompt.protocol in name for name in names):
+            raise InputError(
+                f"prompt.{field} is {names[0]!r}, which is not written for the {config.prompt.protocol} protocol"
+            )
     if config.rollout.engine == "sglang":
         require(config, "rollout.urls")
     elif config.rollout.overlap:
         raise InputError("rollout.overlap needs rollout.engine=sglang")
     if (config.batching.row_tokens or math.inf) < context_tokens(config):
         raise InputError(f"batching.row_tokens must hold a whole rollout, of up to {context_tokens(config)} tokens")
+
+
+def check_trainable(config: ConfigDict) -> None:
+    if _FROM_EXPORT in config:
+        raise InputError(
+            f"{config.model.name} is an export, which holds no training settings. To train from its weights, choose a "
+            f"method, as in --config=bapo --config.model.name={config.model.name}; to go on with its run, pass that "
+            "as --workdir alone"
+        )
+
+
+def shareable(config: ConfigDict) -> ConfigDict:
+    """Returns a copy to save or show, in which no URL holds a key."""
+
+    def hidden(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {key: hidden(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return tuple(map(hidden, value))
+        return hide_keys(value) if is_url(value) else value
+
+    return restore_config(hidden(config.to_dict()))
 
 
 def require(config: ConfigDict, *paths: str) -> None:
@@ -273,4 +302,7 @@ def make_method(config: ConfigDict) -> Method:
     known = [field.name for field in dataclasses.fields(method)]
     if unknown := [name for name in fields if name not in known]:
         raise unknown_field(f"method.{unknown[0]}", [f"method.{name}" for name in known])
+    for name, value in fields.items():
+        if any(is_url(item) and is_hidden(item) for item in (value if isinstance(value, tuple) else [value])):
+            raise InputError(f"the key in method.{name} was not saved; pass --config.method.{name} again")
     return method(**fields)

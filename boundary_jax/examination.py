@@ -1,35 +1,41 @@
 """A whole evaluation: samples or resumes its transcripts, has them judged, and records what was measured."""
 
-import hashlib
+import dataclasses
 import importlib.metadata
 import json
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import filelock
 from ml_collections import ConfigDict
 
-from boundary_jax import assembly
-from boundary_jax.config import EXPORTED_FIELDS, make_method, require
-from boundary_jax.data.jsonl import read_records, write_atomically, write_records
-from boundary_jax.data.questions import question_record
-from boundary_jax.deployment import load_agent
+from boundary_jax import assembly, identity
+from boundary_jax.config import EXPORTED_FIELDS, make_method, require, shareable
+from boundary_jax.data.jsonl import write_atomically, write_records
+from boundary_jax.deployment import check_weight_fields, load_agent
+from boundary_jax.digests import digest
 from boundary_jax.errors import InputError
 from boundary_jax.evaluation.judge import Judge
-from boundary_jax.evaluation.results import by_input, estimates, transcripts_of
-from boundary_jax.evaluation.transcripts import Examiner, Row
-from boundary_jax.model.huggingface import find_model, model_files
+from boundary_jax.evaluation.results import by_input, estimates, read_result, transcripts_of
+from boundary_jax.evaluation.transcripts import Examiner, Row, saved_rows
+from boundary_jax.identity import Fingerprint, Inputs
+from boundary_jax.model.huggingface import find_model
 from boundary_jax.model.weights import resolve_dtype
+from boundary_jax.outputs import check_by_opening
+from boundary_jax.retrieval.retriever import Retriever
 from boundary_jax.rollout.engine import Sampling
-from boundary_jax.run_folder import FORMAT_VERSION, RunFolder, file_digest
+from boundary_jax.run_folder import FORMAT_VERSION, RunFolder
+from boundary_jax.seen import Seen, seen_by_model, seen_by_run
 from boundary_jax.training.saved_policy import chosen_step
-from boundary_jax.trajectory import Question
 from boundary_jax.world.folder import with_world
 
-Inputs = Mapping[str, Sequence[Question]]
+# The two files begin like this in every format.
+_SUMMARY_OPENING = rb'\{\s*"format_version": ?\d+,\s*"results": ?\{'
+_ROWS_OPENING = rb'\{"input": "[^\n]*", "benchmark": "[^\n]*", "supporting_titles": \[[^\n]*\], "question_id": '
 
 log = logging.getLogger(__name__)
 
@@ -44,27 +50,49 @@ def examine(
     judge: Judge | None = None,
 ) -> dict[str, Any]:
     """Writes `output` and its transcripts, and returns the former's content. What is already sampled is kept."""
-    step = chosen_step(run, step) if run else 0
-    setting = _setting(config, run, step) | {"over_search": over_search}
-    questions = {name: list(map(question_record, part)) for name, part in inputs.items()}
-    fingerprint = _digest([setting, questions, config.method.to_dict()])
-    progress = output.with_name(f".{output.name}.{fingerprint[:16]}.partial")
-    lock = filelock.FileLock(progress.with_suffix(".lock"), blocking=False)
+    check_by_opening(output, "eval", _SUMMARY_OPENING)
+    check_by_opening(transcripts_of(output), "eval", _ROWS_OPENING)
+    check_weight_fields(config, run)
+    step, filled = chosen_step(run, step) if run else 0, with_world(config, run)
+    require(filled, "model.name")
+    retriever, questions = assembly.make_retriever(filled), [question for part in inputs.values() for question in part]
+    model = run.model() if run else find_model(filled.model.name)
+    weights = identity.weights_digest(model, run, step)
+    fingerprint = identity.of_evaluation(filled, run, step, weights, inputs, retriever)
+    fingerprint["settings"]["over_search"] = over_search
+    mark = digest(fingerprint)[:16]
+    seen = seen_by_run(run) if run else seen_by_model(model)
+    overlap = _overlap(seen, inputs)
+
+    progress = output.with_name(f".{output.name}.{mark}.partial")
+    lock = filelock.FileLock(output.with_name(f".{output.name}.lock"), blocking=False)
     try:
         lock.acquire()
     except filelock.Timeout as error:
         raise InputError(f"another process is writing {output}") from error
     try:
-        if not (rows := _finished_rows(output, fingerprint)):
-            agent, _ = load_agent(config, run, step, [question for part in inputs.values() for question in part])
+        rows = _finished_rows(output, fingerprint)
+        if not _finds_the_same(rows or saved_rows(progress), filled, model, retriever):
+            log.info("Sampling again: a search now finds other passages.")
+            progress.unlink(missing_ok=True)
+            rows = []
+        if rows:
+            log.info("Using the rollouts in %s.", transcripts_of(output))
+        else:
+            agent, _ = load_agent(config, run, step, questions, retriever)
             examiner = Examiner(agent, make_method(config), Sampling(**config.eval), config.seed, over_search)
             rows = examiner.transcripts(inputs, progress)
         if judge:
             judge.add_verdicts(rows)
-        summary = {"format_version": FORMAT_VERSION, **_figures(rows), "step": step, **setting}
-        summary |= {"judge": judge and judge.model, "run": run and str(run.path), "fingerprint": fingerprint}
-        write_records(transcripts_of(output), ({**row, "fingerprint": fingerprint[:16]} for row in rows))
-        write_atomically(output, json.dumps(summary | {"config": config.to_dict()}, indent=2))
+        for row, question in zip(rows, questions, strict=True):
+            row |= ({"seen": seen.role(question)} if seen else {}) | {"fingerprint": mark}
+
+        summary = {"format_version": FORMAT_VERSION, **_figures(rows), "overlap": overlap, "step": step}
+        summary |= _setting(filled, weights) | {"over_search": over_search, "judge": judge and judge.model}
+        summary |= {"run": run and str(run.path), "fingerprint": digest(fingerprint), "identity": fingerprint}
+        summary["rollouts_sha256"] = digest(rows)
+        write_records(transcripts_of(output), rows)
+        write_atomically(output, json.dumps(summary | {"config": shareable(config).to_dict()}, indent=2))
         progress.unlink(missing_ok=True)
     finally:
         Path(lock.lock_file).unlink(missing_ok=True)
@@ -72,27 +100,58 @@ def examine(
     return summary
 
 
-def _finished_rows(output: Path, fingerprint: str) -> list[Row]:
-    """Those of the very same evaluation, so that adding a judge samples nothing again."""
-    rows = [row for _, row in read_records(transcripts_of(output))] if transcripts_of(output).exists() else []
-    if not rows or rows[0].get("fingerprint") != fingerprint[:16]:
+def _finished_rows(output: Path, fingerprint: Fingerprint) -> list[Row]:
+    """Returns those of the very same evaluation, so that adding a judge samples nothing again."""
+    if not output.exists():
         return []
-    log.info("Using the rollouts in %s.", transcripts_of(output))
-    return [{key: value for key, value in row.items() if key != "verdicts"} for row in rows]
+    try:
+        result = read_result(output)
+    except InputError as error:
+        log.info("Sampling again: %s.", error)
+        return []
+    if result.summary["fingerprint"] != digest(fingerprint):
+        changes = identity.differences(result.summary.get("identity", fingerprint), fingerprint)
+        log.info("Sampling again: %s.", "; ".join(changes) or f"{output} was made by other code")
+        return []
+    added = ("verdicts", "seen", "fingerprint")
+    return [{key: value for key, value in row.items() if key not in added} for row in result.rows]
 
 
-def _setting(config: ConfigDict, run: RunFolder | None, step: int) -> dict[str, Any]:
-    """All that decides the rollouts, besides the questions."""
-    config = with_world(config, run)
-    require(config, "model.name")
-    retrieval = config.retrieval.to_dict() | {"sha256": assembly.searched_digest(config)}
-    files = model_files(run.model() if run else find_model(config.model.name))
-    if run and step:
-        files += sorted(path for path in (run.checkpoints / str(step) / "weights").rglob("*") if path.is_file())
+def _finds_the_same(rows: Sequence[Row], config: ConfigDict, model: Path, retriever: Retriever) -> bool:
+    """A fingerprint only samples a server or a tool, so saved rows are kept only if all their searches repeat."""
+    searches = [search for row in rows for search in row["searches"]]
+    if not (searches and (config.retrieval.url or config.retrieval.tool)):
+        return True
+    env = assembly.make_environment(config, model)
+    found = retriever.search([search["query"] for search in searches], env.top_k)
+    shown = (env.result(passages, search["query"]).search for passages, search in zip(found, searches, strict=True))
+    return all(
+        new and list(map(dataclasses.asdict, new.passages)) == list(old["passages"])
+        for new, old in zip(shown, searches, strict=True)
+    )
+
+
+def _overlap(seen: Seen | None, inputs: Inputs) -> dict[str, dict[str, int]] | None:
+    """Counts each input's training and validation questions. It returns None if the model has no record of them."""
+    if seen is None:
+        log.info("This model has no record of its training questions, so overlap with them is not checked.")
+        return None
+    counts = {}
+    for name, questions in inputs.items():
+        roles = Counter(map(seen.role, questions))
+        counts[name] = {role: roles[role] for role in ("training", "validation")}
+        for role in filter(roles.get, counts[name]):
+            log.warning("%d of the %d questions of %s are %s questions.", roles[role], len(questions), name, role)
+    return counts
+
+
+def _setting(config: ConfigDict, weights: str) -> dict[str, Any]:
+    """Returns what was measured, for the reader of a result."""
+    retrieval = shareable(config).retrieval.to_dict() | {"sha256": identity.index_digest(config)}
     limits = {name: value for name, value in config.rollout.items() if f"rollout.{name}" in EXPORTED_FIELDS}
     precision = {"dtype": resolve_dtype(config.model.dtype), "cache_dtype": config.rollout.cache_dtype}
     return {
-        "model": {"name": config.model.name, "sha256": _digest(list(map(file_digest, files))), **precision},
+        "model": {"name": config.model.name, "sha256": weights, **precision},
         "prompt": config.prompt.to_dict(),
         "index": retrieval,
         "decoding": {**config.eval, "seed": config.seed, "engine": config.rollout.engine, **limits},
@@ -110,7 +169,3 @@ def _figures(rows: Sequence[Row]) -> dict[str, dict[str, Any]]:
         }
         intervals[name] = {metric: None if math.isnan(e.low) else [e.low, e.high] for metric, e in found.items()}
     return {"results": results, "intervals": intervals}
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()

@@ -1,7 +1,8 @@
 """The files of a run. docs/runs.md gives their format."""
 
-import hashlib
+import itertools
 import json
+import logging
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -11,25 +12,14 @@ from typing import Any
 import filelock
 from ml_collections import ConfigDict
 
-from boundary_jax.config import QUESTION_FIELDS, RETRIEVER_FIELDS, leaves, restore_config
+from boundary_jax.config import CODE_FIELDS, restore_config, shareable
 from boundary_jax.data.jsonl import write_atomically, write_records
 from boundary_jax.errors import InputError
+from boundary_jax.user_code import is_packaged, source_files
 
 FORMAT_VERSION = 2
 
-# Fields, or sections, that say how long and where a run goes on, and leave the experiment as it is.
-_FREE_TO_CHANGE = (
-    "steps", "token_budget", "wandb.", "mesh.", "checkpoint.", "eval.", "model.remat", "rollout.concurrency",
-    "rollout.urls", "rollout.weights_folder", "rollout.server_wait", "rollout.max_logprob_gap",
-    "rollout.engine", "batching.row_tokens", "batching.rows_per_device", "batching.head_chunk", "model.fused_attention",
-)  # fmt: skip
-# Files may move, so their content is compared and not their path.
-_INPUT_FIELDS = (*QUESTION_FIELDS, *RETRIEVER_FIELDS)
-
-
-def file_digest(path: str | Path) -> str:
-    with open(path, "rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+log = logging.getLogger(__name__)
 
 
 class RunFolder:
@@ -40,8 +30,10 @@ class RunFolder:
         self.world = self.path / "world"  # The questions and corpus of a generated world.
         self.frozen = self.path / "frozen.sqlite"
         self.report = self.path / "report.html"
+        self.code = self.path / "kept_code"  # Copies of the user's method and search tool.
+        self.identity = self.path / "identity.json"
         self._config = self.path / "config.json"
-        self._inputs = self.path / "inputs.json"
+        self._latest = self.path / ".latest_checkpoint"
         self._metrics = self.path / "metrics.jsonl"
         self._rollouts = self.path / "rollouts"
 
@@ -53,18 +45,37 @@ class RunFolder:
         return self.exists() and (bool(self.metrics()) or any(self.checkpoints.glob("[0-9]*")))
 
     def config(self) -> ConfigDict:
+        """Where the file of a user's method or tool is gone, the config names the run's copy of it."""
+        config = restore_config({key: value for key, value in self._saved().items() if key != "format_version"})
+        for field in CODE_FIELDS:
+            section, _, key = field.partition(".")
+            file, _, name = (config[section].get(key) or "").rpartition(":")
+            copy = self.code / field / Path(file).name
+            if file.endswith(".py") and not Path(file).exists() and copy.is_file():
+                config[section][key] = f"{copy}:{name}"
+        return config
+
+    def _saved(self) -> dict[str, Any]:
         if not self.exists():
             raise InputError(f"{self.path} is not a run folder: it has no config.json")
-        try:
-            saved = json.loads(self._config.read_text(encoding="utf-8"))
-        except ValueError as error:
-            raise InputError(f"{self._config} is damaged: {error}") from error
-        version = saved.pop("format_version", None)
-        if version is None:
+        saved = _read_json(self._config)
+        if "format_version" not in saved:
             raise InputError(f"{self.path} is not a run folder: its config.json has no format_version")
-        if version > FORMAT_VERSION:
+        if (version := saved["format_version"]) > FORMAT_VERSION:
             raise InputError(f"{self.path} has format {version}, from a newer boundary_jax; upgrade to open it")
-        return restore_config(saved)
+        if "optimizer" not in saved:  # Evaluations and indexes have a format too.
+            raise InputError(f"{self.path} is not a run folder: its config.json is not a run's")
+        return saved
+
+    def has_format_1(self) -> bool:
+        return self._saved()["format_version"] == 1
+
+    def format_1_inputs(self) -> dict[str, list[str]]:
+        return _read_json(self.path / "inputs.json")
+
+    def recorded(self) -> dict[str, Any]:
+        """Returns the run's `fingerprint`, and the `overlap` between its sets of questions."""
+        return _read_json(self.identity)
 
     def model(self) -> Path:
         if not self.start.is_dir():
@@ -72,43 +83,45 @@ class RunFolder:
         return self.start
 
     @contextmanager
-    def claim(self, config: ConfigDict, inputs: Mapping[str, list[str]]) -> Iterator[None]:
-        """Holds the folder for training, as a new run or as more of the same experiment on the same `inputs`."""
+    def claim(self) -> Iterator[None]:
+        """Holds the folder for training. A run that has not begun is cleared, so that it can start over."""
         self.path.mkdir(parents=True, exist_ok=True)
         lock = filelock.FileLock(self.path / ".lock", blocking=False)
         try:
             lock.acquire()
         except filelock.Timeout as error:
             raise InputError(f"another process is training in {self.path}") from error
-        own = (self.start, self.checkpoints, self.world, self.frozen, self._metrics, self._rollouts)
+        own = [self.start, self.checkpoints, self.world, self.frozen, self._metrics, self._rollouts]
         try:
-            if self.has_begun():
-                self._check_same_experiment(config, inputs)
-            elif self.exists():
-                self.config()  # Raises if the folder is something else.
+            if not self.exists():
+                if taken := [path for path in (*own, self.code, self.identity, self.report) if path.exists()]:
+                    raise InputError(f"{self.path} is not a run folder, yet holds {taken[0].name}; use another")
+            elif self._saved() and not self.has_begun():
                 shutil.rmtree(self.start, ignore_errors=True)
                 shutil.rmtree(self.world, ignore_errors=True)
                 self.frozen.unlink(missing_ok=True)
-            elif taken := [path for path in own if path.exists()]:
-                raise InputError(f"{self.path} is not a run folder, yet holds {taken[0].name}; use another")
-            write_atomically(self._inputs, json.dumps(inputs, indent=2))
-            saved = {"format_version": FORMAT_VERSION, **config.to_dict()}
-            write_atomically(self._config, json.dumps(saved, indent=2))
             yield
         finally:
             lock.release()
 
-    def _check_same_experiment(self, config: ConfigDict, inputs: Mapping[str, list[str]]) -> None:
-        old, new = dict(leaves(self.config())), dict(leaves(config))
-        changes = [
-            f"{path} was {old.get(path)!r:.60} and is now {new.get(path)!r:.60}"
-            for path in old | new
-            if old.get(path) != new.get(path) and not path.startswith(_FREE_TO_CHANGE + _INPUT_FIELDS)
-        ]
-        old_inputs = json.loads(self._inputs.read_text())
-        changes += [f"the content of {field} differs" for field in inputs if inputs[field] != old_inputs.get(field)]
-        if changes:
-            raise InputError(f"{self.path} holds another experiment ({'; '.join(changes)}); use a new --workdir")
+    def describe(self, config: ConfigDict, record: Mapping[str, Any]) -> None:
+        """Saves the config without its keys, the record for `recorded`, and copies of the user's code."""
+        saved = json.dumps({"format_version": FORMAT_VERSION, **shareable(config).to_dict()}, indent=2)
+        if not self.exists():  # It marks the other files as a run's. In an older run, it must follow them.
+            write_atomically(self._config, saved)
+        for field in filter(config.__getitem__, CODE_FIELDS):
+            for name, file in source_files(config[field]).items():
+                if not is_packaged(file):
+                    write_atomically(self.code / field / name, file.read_bytes())
+        write_atomically(self.identity, json.dumps(record, indent=2))
+        write_atomically(self._config, saved)
+
+    def latest_checkpoint(self) -> int:
+        """Returns the last step that is known to have been saved, whether or not its checkpoint is still there."""
+        return int(self._latest.read_text()) if self._latest.exists() else 0
+
+    def note_checkpoint(self, step: int) -> None:
+        write_atomically(self._latest, str(step))
 
     def metrics(self) -> list[dict[str, Any]]:
         """The complete rows. A process that was killed may have left part of one more."""
@@ -153,8 +166,26 @@ class RunFolder:
                 self.rollouts(kind, step).unlink()
 
     def rewind(self, step: int) -> None:
-        """Drops what was logged after the checkpoint at `step`, since those steps will run again."""
-        write_records(self._metrics, (row for row in self.metrics() if row["step"] <= step))
-        for kind in ("train", "eval", "test"):
-            for later in filter(step.__lt__, self.rollout_steps(kind)):
-                self.rollouts(kind, later).unlink()
+        """Moves aside what was logged after the checkpoint at `step`, since those steps will run again."""
+        rows = self.metrics()
+        later = [self.rollouts(k, n) for k in ("train", "eval", "test") for n in self.rollout_steps(k) if n > step]
+        if self.last_step() > step:
+            folders = (self.path / "rewound" / str(number) for number in itertools.count(1))
+            aside = next(folder for folder in folders if not folder.exists())
+            log.warning("No checkpoint follows step %d. What was logged after it is now in %s.", step, aside)
+            write_records(aside / self._metrics.name, (row for row in rows if row["step"] > step))
+            for path in later:
+                path.rename(aside / path.name)
+        for path in later:
+            path.unlink(missing_ok=True)
+        write_records(self._metrics, (row for row in rows if row["step"] <= step))
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_text(encoding="utf-8"))
+    except (OSError, ValueError) as error:
+        raise InputError(f"{path} is damaged: {error}") from error
+    if not isinstance(content, dict):
+        raise InputError(f"{path} is damaged, or another program's")
+    return content

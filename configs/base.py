@@ -1,8 +1,9 @@
 """Every field and its default, and the variants that methods share. docs/configuration.md explains them."""
 
 import dataclasses
+import inspect
 import typing
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ml_collections import ConfigDict
 from ml_collections.config_dict import placeholder
@@ -20,6 +21,8 @@ BACKBONES = {
 }
 SINGLE_HOP = ("nq", "triviaqa", "popqa")
 MULTI_HOP = ("hotpotqa", "2wikimultihopqa", "musique", "bamboogle")
+
+_USERS_FIELDS: dict[str, set[str]] = {}  # For each `method.path`, the fields that a user's class declares.
 
 
 def defaults() -> ConfigDict:
@@ -115,6 +118,8 @@ def method_section(method: type[Method]) -> ConfigDict:
     hints = typing.get_type_hints(method)
     for name, default in dataclasses.asdict(method()).items():
         section[name] = placeholder(typing.get_args(hints[name])[0]) if default is None else default
+    users = [kind for kind in method.__mro__ if not kind.__module__.startswith("boundary_jax.")]
+    _USERS_FIELDS[section.path] = {name for kind in users for name in inspect.get_annotations(kind)} - {"group_size"}
     return section
 
 
@@ -123,7 +128,7 @@ def choose_variant(config: ConfigDict, variant: str | None, backbones: Sequence[
     variant = variant or backbones[0]
     shrinkers = {"lora": _lora, "small": _small, "world": _world}
     if variant in shrinkers:
-        shrinkers[variant](config)
+        _shrink(config, shrinkers[variant])
     elif variant in backbones:
         config.model.name = BACKBONES[variant]
         if variant == "qwen2.5-14b":
@@ -131,6 +136,18 @@ def choose_variant(config: ConfigDict, variant: str | None, backbones: Sequence[
     else:
         raise InputError(f"unknown variant {variant!r}; choose from {', '.join([*backbones, *shrinkers])}")
     return config.lock()
+
+
+def _shrink(config: ConfigDict, shrinker: Callable[[ConfigDict], None]) -> None:
+    """The shrinker does not see a user's own fields, which may mean something else under a name that it knows."""
+    names = _USERS_FIELDS.get(config.method.get("path"), set()) & set(config.method)
+    own = {name: config.method.get_ref(name) for name in names}
+    with config.unlocked():
+        for name in own:
+            del config.method[name]
+        shrinker(config)
+        for name, reference in own.items():
+            config.method[name] = reference
 
 
 def _lora(config: ConfigDict) -> None:

@@ -2,6 +2,7 @@
 
 import argparse
 import hashlib
+import os
 import secrets
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -13,6 +14,7 @@ from boundary_jax.config import context_tokens, pinned
 from boundary_jax.errors import InputError
 from boundary_jax.layouts import ALONE, SPARE_TOKENS
 from boundary_jax.run_folder import RunFolder
+from boundary_jax.urls import QUERY_VARIABLE, hide_keys, is_hidden
 from boundary_jax.wiki18 import default_to_wiki18
 
 from gpus import Layout, lay_out, visible_gpus
@@ -46,6 +48,9 @@ class Commands:
         self._overrides = [*_with(self._overrides, {"rollout.engine": options.engine}), *urls]
         self.config = pinned(parse_config(values, [*own, *self._overrides]))
         default_to_wiki18(self.config)
+        if "?" in (url := self.config.retrieval.url or "") and not is_hidden(url):
+            os.environ[QUERY_VARIABLE] = url.partition("?")[2]  # Anyone could read it in a child's arguments.
+            self._overrides = _with(self._overrides, {"retrieval.url": hide_keys(url)})
         # BM25 over a bare corpus needs no GPU and no time to load, so it stays in the trainer.
         self._serves = bool(self.config.retrieval.index) and not self.config.retrieval.url
         self.weights = self._weights_folder() if self.servers else None

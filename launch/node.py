@@ -18,6 +18,7 @@ from absl import flags
 
 from boundary_jax.errors import InputError
 from boundary_jax.layouts import SERVER_GPUS, SHARES
+from boundary_jax.urls import hide_keys_in
 
 import preflight
 from commands import LOOPBACK, Commands
@@ -36,7 +37,7 @@ def main() -> int:
             return 0
         return _launch(commands, options)
     except (flags.Error, InputError, OSError) as error:
-        logging.error("error: %s", error)
+        logging.error("error: %s", hide_keys_in(str(error)))
         return 2 if isinstance(error, flags.Error) else 1
     except Interrupted as interrupted:
         logging.error("Stopped by %s. The same command resumes.", signal.Signals(interrupted.args[0]).name)

@@ -14,6 +14,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from boundary_jax.urls import hide_keys_in
+
 _SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
 _POLL_SECONDS = 0.1
 _GRACE_SECONDS = 15  # Slurm allows 30 between its own SIGTERM and SIGKILL.
@@ -34,7 +36,7 @@ class Command:
 
     def __str__(self) -> str:
         settings = [f"{name}={shlex.quote(value)}" for name, value in self.environment.items()]
-        return " ".join([*settings, shlex.join(self.arguments)])
+        return " ".join([*settings, shlex.join(map(hide_keys_in, self.arguments))])
 
 
 @dataclass

@@ -23,6 +23,16 @@ done
 shift
 [[ $nodes =~ ^[1-9][0-9]*$ ]] || fail "--nodes must be a whole number above 0, not $nodes"
 for argument; do [ "$argument" != --dry-run ] || dry_run=1; done
+# Slurm shows a job's arguments to everyone, and a URL's query may hold a key.
+arguments=()
+for argument; do
+  if [[ $argument == --config.retrieval.url=*\?* && $argument != *\?... ]]; then
+    export RETRIEVAL_QUERY=${argument#*\?}
+    argument="${argument%%\?*}?..."
+  fi
+  arguments+=("$argument")
+done
+set -- "${arguments[@]}"
 submit=(sbatch --nodes="$nodes" "${options[@]}" "$launch/slurm_job.sh" "$launch" "$@")
 
 if [ "$dry_run" ]; then

@@ -4,9 +4,10 @@ from pathlib import Path
 
 import jax
 import pytest
+import tenacity
 
 import boundary_jax
-from tests import tiny
+from tests import quick, tiny
 
 jax.config.update("jax_num_cpu_devices", 4)
 
@@ -55,3 +56,17 @@ def trained(project):
     """A run of three steps, with labels and targets, the last in stage 2. Tests only read it."""
     overrides = {"steps": 3, "method.switch_step": 2, "method.known_share": 0.25, "data.questions_per_step": 10}
     return boundary_jax.train(f"{project / 'tiny.py'}:joint", project / "trained", overrides).path
+
+
+@pytest.fixture(scope="session")
+def quick_run(tmp_path_factory):
+    """A run of two steps, whose test questions are also in its training file. Tests only read it."""
+    workdir = tmp_path_factory.mktemp("quick")
+    flags = ["--config.steps=2", "--config.checkpoint.every=1", f"--config.data.test={quick.SOURCE / 'test.jsonl'}"]
+    assert quick.train(workdir, *flags) == 0
+    return workdir
+
+
+@pytest.fixture
+def no_waits(monkeypatch):
+    monkeypatch.setattr(tenacity.nap.time, "sleep", lambda _: None)

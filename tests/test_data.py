@@ -57,19 +57,22 @@ def test_training_questions_are_kept_out_of_given_validation_data(tmp_path):
     assert (len(kept), [question.text for question in validation]) == (2, ["three"])
 
 
-def test_test_questions_are_reported_in_training_and_kept_out_of_validation(tmp_path, monkeypatch):
+def test_test_questions_are_kept_out_of_training_and_validation(tmp_path, monkeypatch):
     warnings = []
     monkeypatch.setattr("boundary_jax.data.questions.log.warning", lambda text, *values: warnings.append(text % values))
     train = question_file(tmp_path / "train.jsonl", [f"q{n}" for n in range(20)])
     test = question_file(tmp_path / "test.jsonl", [f"Q{n}?" for n in range(2, 21)])
     given = question_file(tmp_path / "eval.jsonl", ["q0", "q20", "q21"])
-    assert [question.text for question in split_questions([train], [given], 300, [test])[1]] == ["q21"]
+    parts = split_questions([train], [given], 300, [test])
+    assert [[question.text for question in part] for part in parts] == [["q0", "q1"], ["q21"]]
     assert warnings == [
-        "18 training questions are also in data.test, such as 'q2'.",
+        "Leaving 18 questions out of training: they are also in data.test.",
         "Leaving 1 questions out of validation: they are also in data.train.",
         "Leaving 1 questions out of validation: they are also in data.test.",
     ]
-    assert [question.text for question in split_questions([train], [], 300, [test])[1]] == ["q0", "q1"]
+    assert sorted(q.text for part in split_questions([train], [], 300, [test]) for q in part) == ["q0", "q1"]
+    with pytest.raises(ValueError, match=r"every question of data\.train is also in data\.test"):
+        split_questions([train], [], 300, [train])
 
 
 def test_pitfall_23_each_epoch_visits_every_question_once():

@@ -11,10 +11,11 @@ import pytest
 
 from boundary_jax.analysis.tables import Table, render
 from boundary_jax.cli.main import run
+from boundary_jax.digests import digest
 from boundary_jax.errors import InputError
 from boundary_jax.evaluation import transcripts
 from boundary_jax.evaluation.judge import read_verdict
-from boundary_jax.evaluation.results import Estimate, differences, estimates, point_values, read_result
+from boundary_jax.evaluation.results import Estimate, by_input, differences, estimates, point_values, read_result
 from tests import tiny
 
 
@@ -189,6 +190,10 @@ def test_a_papers_table_averages_as_it_does_and_marks_what_is_not_comparable(eva
     paths = [evaluate(name, f"--step={step}")[1] for name, step in (("grpo", 0), ("method", 3))]
     for path in paths:  # One right answer in one question, and none in three.
         rows = [row(n, "yes", "no" if n else "yes", benchmark="musique" if n else "hotpotqa") for n in range(4)]
+        summary = json.loads(path.read_text())
+        rows = [one | {"fingerprint": summary["fingerprint"][:16]} for one in rows]
+        results = {name: {"questions": len(part)} for name, part in by_input(rows).items()}
+        path.write_text(json.dumps(summary | {"results": results, "rollouts_sha256": digest(rows)}))
         tiny.write_jsonl(path.with_suffix(".rollouts.jsonl"), rows)
     capsys.readouterr()
     for paper, published, ours in (("akbe", "46.82", "25.00 ("), ("bapo", "56.7", "50.00 (")):

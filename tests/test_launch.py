@@ -30,8 +30,9 @@ if role == "prepare":
     pathlib.Path(flags["--output"]).write_text(json.dumps(sizes))
 if role == "train" and flags.get("--process", "0") == "0":
     pathlib.Path(flags["--config.rollout.weights_folder"], "left behind").mkdir()
+query = {"query": os.environ.get("RETRIEVAL_QUERY")}
 with (home / "started").open("a") as file:
-    print(json.dumps({"role": role, "pids": [os.getpid(), child.pid], "argv": sys.argv, "flags": flags}), file=file)
+    print(json.dumps({"role": role, "pids": [os.getpid(), child.pid], "argv": sys.argv, "flags": flags} | query), file=file)
 print(role, "has the key", os.environ.get("SGLANG_API_KEY") if role == "server" else "", flush=True)
 if role == os.environ.get("BROKEN") or role == "prepare":
     sys.exit(7 * (role == os.environ.get("BROKEN")))
@@ -166,6 +167,17 @@ def test_it_ends_with_the_trainer_and_has_its_status(node, status):
     node.end_trainer(status)
     assert node.finish() == status
     assert [row["role"] for row in node.started()] == ["prepare", "serve", "server", "train"]
+
+
+def test_a_key_in_the_retrieval_url_reaches_the_trainer_outside_its_arguments(node):
+    flag = f"--config.retrieval.url=http://127.0.0.1/retrieve?key={KEY}"
+    node.start(flag)
+    assert node.await_start("train")["query"] == f"key={KEY}"
+    node.end_trainer(0)
+    assert node.finish() == 0
+    shown = node.run("slurm.sh", "--dry-run", "--nodes=1", "--", *node.flags, flag).stdout
+    assert "sbatch" in shown
+    assert KEY not in node.output + shown + str([row["argv"] for row in node.started()])
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])

@@ -11,7 +11,7 @@ from boundary_jax.configs import base
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "WORKSPACE.md", *sorted((ROOT / "docs").glob("*.md"))]
-VOCABULARY = {"trajectory", "errors"}
+VOCABULARY = {"trajectory", "errors", "digests", "urls"}
 MAY_IMPORT = {
     "trajectory": set(),
     "protocol": set(),
@@ -21,7 +21,18 @@ MAY_IMPORT = {
     "retrieval": {"data", "model"},
     "rollout": {"protocol", "rewards", "prompts", "model", "retrieval", "layouts"},
     "evaluation": {"protocol", "data", "rewards", "rollout"},
-    "analysis": {"api", "cache", "config", "configs", "data", "rewards", "evaluation", "run_folder", "wiki18"},
+    "analysis": {
+        "api",
+        "cache",
+        "config",
+        "configs",
+        "data",
+        "rewards",
+        "evaluation",
+        "outputs",
+        "run_folder",
+        "wiki18",
+    },
 }
 
 

@@ -69,7 +69,7 @@ def test_the_run_folder(unbroken):
     assert {row["weight_version"] for row in tiny.read_jsonl(unbroken / "rollouts/train-000003.jsonl")} == {2}
 
     saved = json.loads((unbroken / "config.json").read_text())
-    assert (saved["format_version"], saved["steps"]) == (1, 6)
+    assert (saved["format_version"], saved["steps"]) == (2, 6)
     assert "{question}" in saved["prompt"]["search"]
     events = EventAccumulator(str(unbroken / "tensorboard")).Reload().Scalars("reward")
     assert [event.value for event in events] == pytest.approx([row["reward"] for row in rows[1:]])
@@ -151,7 +151,7 @@ def test_another_experiment_is_refused_and_the_folder_left_alone(unbroken, proje
     for flag, cause in refusals.items():
         assert run(["train", f"--workdir={unbroken}", flag]) == 1
         assert cause in capsys.readouterr().err
-    with RunFolder(unbroken).claim(RunFolder(unbroken).config(), json.loads((unbroken / "inputs.json").read_text())):
+    with RunFolder(unbroken).claim():
         assert run(["train", f"--workdir={unbroken}"]) == 1
     assert "another process is training" in capsys.readouterr().err
     assert ((unbroken / "config.json").read_text(), metrics(unbroken)) == before
@@ -290,8 +290,8 @@ def test_a_folder_of_other_files_is_not_taken_over(project, tmp_path):
 
 def test_the_saved_config_reads_back_the_same(project, tmp_path):
     config = pinned(load_config(f"{project / 'tiny.py'}:akbe"))
-    with RunFolder(tmp_path).claim(config, {}):
-        assert RunFolder(tmp_path).config().to_dict() == config.to_dict()
+    RunFolder(tmp_path).describe(config, {})
+    assert RunFolder(tmp_path).config().to_dict() == config.to_dict()
 
 
 def test_a_run_that_failed_before_step_0_takes_a_corrected_command(project, tmp_path, capsys):

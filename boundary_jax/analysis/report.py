@@ -19,7 +19,9 @@ from matplotlib.figure import Figure
 from boundary_jax.analysis import plots
 from boundary_jax.analysis.diagnosis import diagnose
 from boundary_jax.analysis.runs import Run, final_scores, is_right, open_runs
+from boundary_jax.config import shareable
 from boundary_jax.data.jsonl import read_records, write_atomically
+from boundary_jax.outputs import check_by_opening
 
 _PAGE = Path(__file__).with_name("page")
 _ROLLOUT_BYTES = 14_000_000  # Over all runs. It keeps the page under 25 MB.
@@ -29,18 +31,30 @@ _SCORES = {
     "em": "EM", "f1": "F1", "precision": "Precision", "idk_rate": "IDK rate", "reliability": "Reliability",
     "tool_calls": "Searches", "well_formed": "Well formed",
 }  # fmt: skip
+_OVERLAPS = {
+    "test_in_training": "It trains on {:,} of its test questions.",
+    "validation_in_start": "The model that it starts from was trained on {:,} of its validation questions.",
+    "test_in_start": "The model that it starts from was trained on {:,} of its test questions.",
+}
 _SHOWN = ("search_enabled", "frozen", "prediction", "tool_calls", "ending", "reward", "advantage", "parts", "target")
 
 
+def check_report(output: Path) -> None:
+    """Refuses to replace a page that is not a report."""
+    check_by_opening(output, "report", "<!doctype html>.*<title>[^<]* · boundary_jax</title>".encode())
+
+
 def write_report(folders: Sequence[str | Path], output: Path) -> None:
+    check_report(output)
     runs = open_runs(folders)
     samples = [_sample(run, _ROLLOUT_BYTES // len(runs)) for run in runs]
     sections = [
         {
             "run": run,
             "findings": list(diagnose(run.metrics)),
+            "overlap": _overlap(run),
             "figures": [_image(draw(run)) for draw in (plots.reward_parts, plots.boundary, plots.correct_histogram)],
-            "config": json.dumps(run.config.to_dict(), indent=2, ensure_ascii=False),
+            "config": json.dumps(shareable(run.config).to_dict(), indent=2, ensure_ascii=False),
         }
         for run in runs
     ]
@@ -55,6 +69,11 @@ def write_report(folders: Sequence[str | Path], output: Path) -> None:
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
     write_atomically(output, page)
+
+
+def _overlap(run: Run) -> list[str]:
+    counts = run.folder.recorded()["overlap"] if run.folder.identity.exists() else {}
+    return [_OVERLAPS[kind].format(count) for kind, count in counts.items() if count]
 
 
 def _script_safe(value: object) -> str:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from tabulate import tabulate
 
 from boundary_jax.errors import InputError
-from boundary_jax.evaluation.results import Estimate, Result, by_input, differences, estimates, row_counts
+from boundary_jax.evaluation.results import OVERLAPS, Estimate, Result, by_input, differences, estimates, row_counts
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _LATEX = str.maketrans(
@@ -87,7 +87,8 @@ def metric_table(results: Mapping[str, Result], metrics: Sequence[str] = ()) -> 
         ]
         names = list(dict.fromkeys(name for column in columns for name in column))
         known.update(names)
-        for name in metrics or [name for name in names if name in _HEADLINE or "/" in name]:
+        absent = [name for name in OVERLAPS if not any(column[name].value for column in columns if name in column)]
+        for name in metrics or [name for name in names if name in _HEADLINE or ("/" in name and name not in absent)]:
             rows.append([source, name, *(column.get(name, "") for column in columns)])
     if unknown := [name for name in metrics if name not in known]:
         raise InputError(f"there is no metric {unknown[0]!r}; choose from {', '.join(sorted(known))}")

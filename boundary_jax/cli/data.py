@@ -14,10 +14,11 @@ from tabulate import tabulate
 
 from boundary_jax.cli.arguments import check_output, parse_flags
 from boundary_jax.data.files import COMPRESSION_SUFFIXES, TABLE_SUFFIXES
-from boundary_jax.data.jsonl import write_records
+from boundary_jax.data.jsonl import records_text
 from boundary_jax.data.questions import overlap, question_record, read_questions, wordings
 from boundary_jax.data.sources import source_files
 from boundary_jax.errors import InputError
+from boundary_jax.outputs import write_with_receipt
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -33,7 +34,8 @@ def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
     output = check_output(
         values.output, [str(path) for source in values.input for path in source_files(source, "test")]
     )
-    write_records(output, (question_record(question) for _, questions in inputs for question in questions))
+    records = (question_record(question) for _, questions in inputs for question in questions)
+    write_with_receipt(output, "data", records_text(records))
 
     table = [
         {

@@ -3,22 +3,17 @@
 Scores a run's weights, an export, or the config's Hugging Face model as it is, decoding as config.eval says.
 Every rollout goes in OUT.rollouts.jsonl. The same command resumes."""
 
-import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from absl import flags
-from ml_collections import ConfigDict
 
 from boundary_jax.cache import cache_folder
 from boundary_jax.cli.arguments import check_output, define_config_flag, define_step_flag, parse_config
 from boundary_jax.config import make_method, pinned
-from boundary_jax.data.questions import overlap, read_questions, split_questions, wordings
+from boundary_jax.data.questions import read_questions
 from boundary_jax.data.sources import source_files, source_name
 from boundary_jax.errors import InputError
 from boundary_jax.run_folder import RunFolder
-from boundary_jax.trajectory import Question
-
-log = logging.getLogger(__name__)
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -60,22 +55,8 @@ def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
     if values.judge_url:
         judge = Judge(values.judge_url, values.judge_model, cache_folder() / "judge.sqlite", values.judge_tokens)
         judge.check()
-    if folder and config.data.train:
-        _report_overlap(config, inputs)
 
     from boundary_jax.examination import examine
 
     examine(config, folder, values.step, inputs, output, values.over_search, judge)
     print(render(metric_table({"value [95% interval]": read_result(output)})))
-
-
-def _report_overlap(config: ConfigDict, inputs: Mapping[str, Sequence[Question]]) -> None:
-    try:
-        train, _ = split_questions(config.data.train, config.data.eval, config.validation.held_out, config.data.test)
-    except InputError as error:
-        log.warning("Overlap with the training questions is not checked: %s", error)
-        return
-    trained = wordings(train)
-    for name, questions in inputs.items():
-        if seen := overlap(questions, trained):
-            log.warning("%d of the %d questions of %s are training questions.", len(seen), len(questions), name)

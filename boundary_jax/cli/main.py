@@ -11,6 +11,7 @@ from pathlib import Path
 from absl import flags
 
 from boundary_jax.errors import DivergenceError, InputError
+from boundary_jax.urls import hide_keys_in
 
 _COMMANDS = {
     "train": "Train a search agent, or resume its run",
@@ -77,5 +78,5 @@ def _set_up_process() -> None:
 
 
 def _fail(cause: object, status: int) -> int:
-    print(f"boundary-jax: error: {' '.join(str(cause).split())}", file=sys.stderr)
+    print(f"boundary-jax: error: {' '.join(hide_keys_in(str(cause)).split())}", file=sys.stderr)
     return status

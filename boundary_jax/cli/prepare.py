@@ -13,10 +13,10 @@ from ml_collections import ConfigDict
 from boundary_jax import wiki18
 from boundary_jax.cache import cache_folder
 from boundary_jax.cli.arguments import check_output, define_config_flag, parse_config
-from boundary_jax.config import QUESTION_FIELDS, START, pinned, require
+from boundary_jax.config import QUESTION_FIELDS, START, pinned, require, shareable
 from boundary_jax.data.corpus import corpus_files
-from boundary_jax.data.jsonl import write_atomically
 from boundary_jax.data.questions import read_questions
+from boundary_jax.outputs import check_by_receipt, write_with_receipt
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -26,7 +26,8 @@ def define_flags(values: flags.FlagValues) -> None:
 
 def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
     config = pinned(parse_config(values, arguments))
-    output = values.output and check_output(values.output, [])
+    if output := values.output and check_output(values.output, []):
+        check_by_receipt(output, "prepare")
 
     from boundary_jax import assembly
     from boundary_jax.model.huggingface import find_model
@@ -50,9 +51,10 @@ def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
     if output:
         parameters = sum(like.size for name, like in shapes.items() if not is_adapter(name))
         trained = sum(like.size for name, like in shapes.items() if is_adapter(name)) or parameters
-        write_atomically(output, json.dumps({"model": str(model), "parameters": parameters, "trained": trained}))
+        sizes = {"model": str(model), "parameters": parameters, "trained": trained}
+        write_with_receipt(output, "prepare", json.dumps(sizes))
     fields = [name for name in ("corpus", "index", "encoder", "url", "tool") if config.retrieval[name]]
-    searched = shlex.join(f"--config.retrieval.{name}={config.retrieval[name]}" for name in fields)
+    searched = shlex.join(f"--config.retrieval.{name}={shareable(config).retrieval[name]}" for name in fields)
     print(f"Ready. The model is in {model}, and the retriever is {searched}")
 
 

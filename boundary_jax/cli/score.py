@@ -3,14 +3,16 @@
 Applies a method to rollouts saved by any framework, as one batch and with no model. A row needs
 question_id, golden_answers and response, and may have search_enabled."""
 
+import math
 from collections.abc import Sequence
 
 from absl import flags
 
 from boundary_jax.cli.arguments import check_output, define_config_flag, parse_config
 from boundary_jax.config import make_method
-from boundary_jax.data.jsonl import write_records
+from boundary_jax.data.jsonl import read_records, records_text
 from boundary_jax.evaluation.records import score_file
+from boundary_jax.outputs import write_with_receipt
 from boundary_jax.protocol import PROTOCOLS
 
 
@@ -24,6 +26,11 @@ def define_flags(values: flags.FlagValues) -> None:
 def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
     config = parse_config(values, arguments)
     output, protocol = check_output(values.output, [values.input]), PROTOCOLS[config.prompt.protocol]
-    rows = score_file(values.input, make_method(config), protocol, values.stage, config.seed)
-    write_records(output, rows)
+    overlong = config.rollout.max_response_tokens, config.dapo.overlong_share
+    rows = score_file(values.input, make_method(config), protocol, values.stage, config.seed, overlong)
+    before = [row.get("reward") for _, row in read_records(values.input)]
+    write_with_receipt(output, "score", records_text(rows))
     print(f"Scored {len(rows)} rollouts, of which {sum(row['valid'] for row in rows)} are well formed.")
+    pairs = [(old, row["reward"]) for old, row in zip(before, rows, strict=True) if isinstance(old, int | float)]
+    if changed := sum(not math.isclose(*pair, abs_tol=1e-9) for pair in pairs):
+        print(f"{changed} rewards differ from the input's. It had another method or stage, or a history of questions.")

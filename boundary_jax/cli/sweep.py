@@ -3,6 +3,7 @@
 Trains each config's world variant on each seed's world, tests it, and writes tables and plots.
 The same command resumes. A config may have overrides of its own, as in "bapo method.alpha=0.2"."""
 
+import io
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,8 +12,10 @@ from absl import flags
 
 from boundary_jax.cli.arguments import override, parse_flags, split_overrides
 from boundary_jax.config import load_config, packaged_configs
-from boundary_jax.data.jsonl import write_atomically
-from boundary_jax.world.sweep import sweep
+from boundary_jax.outputs import adopt, check_by_receipt, write_with_receipt
+from boundary_jax.world.sweep import has_format_1, sweep
+
+_WRITTEN = ("scores.csv", "tables.md", "training.png", "overview.png", "sensitivity.png")
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -42,13 +45,19 @@ def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
         override(configs[name], [*shared, *(f"--config.{change}" for change in changes)])
 
     output = Path(values.output).expanduser()
+    for path in map(output.joinpath, _WRITTEN):
+        if path.is_file() and has_format_1(output):  # Such a sweep left no receipts.
+            adopt(path, "sweep")
+        check_by_receipt(path, "sweep")
     runs = sweep(configs, sorted(set(map(int, values.seeds))), output, values.workers)
     scores = comparison.score_table(runs)
-    write_atomically(output / "scores.csv", scores.round(3).to_csv())
-    write_atomically(output / "tables.md", comparison.document(runs, scores))
-    sweep_plots.training_curves(runs).savefig(output / "training.png")
-    sweep_plots.overview(scores).savefig(output / "overview.png")
-    sweep_plots.sensitivity(runs, scores).savefig(output / "sensitivity.png")
+    contents: list[str | bytes] = [scores.round(3).to_csv(), comparison.document(runs, scores)]
+    figures = sweep_plots.training_curves(runs), sweep_plots.overview(scores), sweep_plots.sensitivity(runs, scores)
+    for figure in figures:
+        figure.savefig(image := io.BytesIO(), format="png")
+        contents.append(image.getvalue())
+    for name, content in zip(_WRITTEN, contents, strict=True):
+        write_with_receipt(output / name, "sweep", content)
     if values.examples:
         print(comparison.examples(runs), end="\n\n")
     print(comparison.overall(scores), comparison.by_class(scores), f"Tables and plots are in {output}.", sep="\n\n")

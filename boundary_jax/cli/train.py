@@ -9,7 +9,7 @@ from ml_collections import ConfigDict
 from tabulate import tabulate
 
 from boundary_jax.cli.arguments import define_config_flag, parse_config
-from boundary_jax.config import QUESTION_FIELDS
+from boundary_jax.config import QUESTION_FIELDS, check_trainable
 from boundary_jax.data.corpus import read_passages
 from boundary_jax.data.sources import source_files
 from boundary_jax.run_folder import RunFolder
@@ -26,7 +26,7 @@ def define_flags(values: flags.FlagValues) -> None:
 
 
 def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
-    config = parse_config(values, arguments)
+    check_trainable(config := parse_config(values, arguments))
     if bool(values.coordinator) != (values.processes > 1) or values.process >= values.processes:
         raise flags.Error("several hosts need --coordinator, --processes above 1, and a --process below that")
     if values.processes == 1:

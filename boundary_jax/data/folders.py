@@ -10,15 +10,17 @@ from boundary_jax.errors import InputError
 SPLIT_NAMES = {"train": "train", "dev": "dev", "validation": "dev", "valid": "dev", "val": "dev", "test": "test"}
 _PREFERENCES = {
     "train": ("train",),
-    "validation": ("dev",),
-    "test": ("test", "dev", "train"),
+    "validation": ("dev", "eval"),
+    "test": ("test", "dev", "eval"),
     "corpus": ("train",),
 }
 _ABOUT = ("readme", "license", "licence", "dataset_info", "dataset_infos")
 
 
 def choose_split(holder: str, splits: Collection[str], use: str, split: str | None) -> str:
-    """The split that was asked for, or else the one that suits the use."""
+    """The split that was asked for, or else the one that suits the use. Tests take `train` only if it is alone."""
+    if use == "test" and not split and set(splits) == {"train"}:
+        return "train"
     for wanted in [split] if split else _PREFERENCES[use]:
         for name in sorted(splits, key=lambda name: name != wanted):
             if SPLIT_NAMES.get(name, name) == SPLIT_NAMES.get(wanted, wanted):
@@ -38,6 +40,8 @@ def choose_files(holder: str, names: Sequence[str], use: str, split: str | None)
     elif (splits := {name: found for name in chosen if (found := _split_of(name))}) or split:
         if not splits:
             raise InputError(f"{holder}: #split does not apply, as no file is named for a split")
+        if set(splits.values()) == {"train"}:  # The other files are then the held-out ones, whatever they are called.
+            splits |= {name: _other_split(name) for name in chosen if name not in splits}
         split = choose_split(holder, set(splits.values()), use, split)
         chosen = [name for name in splits if splits[name] == split]
     if not chosen:
@@ -49,6 +53,10 @@ def choose_files(holder: str, names: Sequence[str], use: str, split: str | None)
 def holds_queries(name: str) -> bool:
     """A retrieval benchmark keeps its queries and their judgements beside its corpus."""
     return bool(re.search(r"(?:^|/)(?:\w+[-_.])?(?:queries|qrels|questions)(?![a-z])", name.lower()))
+
+
+def _other_split(name: str) -> str:
+    return "eval" if re.search(r"(?<![a-z])eval", name.lower()) else PurePath(name).name.partition(".")[0]
 
 
 def _split_of(name: str) -> str | None:

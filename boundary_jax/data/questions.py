@@ -88,6 +88,11 @@ def _wording_hash(question: Question) -> bytes:
     return hashlib.sha256(" ".join(re.findall(r"\w+", question.text.casefold())).encode()).digest()
 
 
+def wording_key(question: Question) -> str:
+    """Returns a short stand-in for the question's words, to save where the question itself should not go."""
+    return _wording_hash(question)[:8].hex()
+
+
 def wordings(questions: Iterable[Question]) -> set[bytes]:
     """Two questions overlap if they have the same words, whatever their case and punctuation."""
     return set(map(_wording_hash, questions))
@@ -98,18 +103,26 @@ def overlap(questions: Iterable[Question], others: set[bytes]) -> list[Question]
 
 
 def split_questions(
-    train_sources: Sequence[str], eval_sources: Sequence[str], held_out: int, test_sources: Sequence[str] = ()
+    train_sources: Sequence[str],
+    eval_sources: Sequence[str],
+    held_out: int,
+    test_sources: Sequence[str] = (),
+    keep_tested: bool = False,
 ) -> tuple[list[Question], list[Question]]:
-    """Training and validation questions. No wording in validation is in training or in the test sets.
+    """Returns training and validation questions, which share no wording with each other or with the test sets.
 
     Without `eval_sources`, up to `held_out` training questions are set aside. Their wording chooses them,
-    so every seed and method validates on the same ones.
+    so every seed and method validates on the same ones. `keep_tested` is for a run that began with those in training.
     """
     train = [question for source in train_sources for question in read_questions(source, "train")]
-    trained = wordings(train)
     tested = wordings(question for source in test_sources for question in read_questions(source, "test"))
-    if leaked := overlap(train, tested):
+    if (leaked := overlap(train, tested)) and keep_tested:
         log.warning("%d training questions are also in data.test, such as %r.", len(leaked), leaked[0].text)
+    elif leaked:
+        if not (train := [question for question in train if _wording_hash(question) not in tested]):
+            raise InputError("every question of data.train is also in data.test; to train on them, unset data.test")
+        log.warning("Leaving %d questions out of training: they are also in data.test.", len(leaked))
+    trained = wordings(train)
     if eval_sources:
         validation = [question for source in eval_sources for question in read_questions(source, "validation")]
         for field, others in (("data.train", trained), ("data.test", tested)):

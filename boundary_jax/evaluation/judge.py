@@ -1,6 +1,5 @@
 """An LLM judge behind any OpenAI-compatible endpoint. Its replies are cached, and a failed request is no verdict."""
 
-import hashlib
 import json
 import os
 import re
@@ -14,6 +13,7 @@ from typing import Any
 import urllib3
 from tqdm import tqdm
 
+from boundary_jax.digests import digest
 from boundary_jax.errors import InputError, ServiceError
 from boundary_jax.evaluation.results import shown
 from boundary_jax.rewards.answers import exact_match
@@ -75,9 +75,13 @@ def _prompts(row: dict[str, Any]) -> dict[str, list[str]]:
 class Judge:
     def __init__(self, url: str, model: str, cache: Path, max_tokens: int = 1024, retries: int = 6) -> None:
         """`url` is the API's root, such as http://HOST:PORT/v1."""
-        address = urllib3.util.parse_url(url)
+        wrong = InputError(f"the judge's URL must be like http://HOST:PORT/v1. A key goes in ${KEY_VARIABLE}")
+        try:
+            address = urllib3.util.parse_url(url)
+        except ValueError:
+            raise wrong from None  # Its message would repeat the URL.
         if address.scheme not in ("http", "https") or not address.host or address.auth or address.query:
-            raise InputError(f"the judge's URL must be like http://HOST:PORT/v1. A key goes in ${KEY_VARIABLE}")
+            raise wrong
         self._url = f"{url.rstrip('/').removesuffix('/chat/completions')}/chat/completions"
         self._settings, self._cache = {"model": model, "temperature": 0, "max_tokens": max_tokens}, cache
         self.model, self._key = model, os.environ.get(KEY_VARIABLE, "").strip()
@@ -100,7 +104,7 @@ class Judge:
             row["verdicts"] = {kind: [read_verdict(replies[p]) for p in prompts] for kind, prompts in kinds.items()}
 
     def _replies(self, prompts: Sequence[str]) -> dict[str, str]:
-        keys = {p: hashlib.sha256(json.dumps([self._url, self._body(p)]).encode()).hexdigest() for p in prompts}
+        keys = {p: digest([self._url, self._body(p)]) for p in prompts}
         self._cache.parent.mkdir(parents=True, exist_ok=True)
         with (
             closing(sqlite3.connect(self._cache, timeout=60, isolation_level=None)) as store,

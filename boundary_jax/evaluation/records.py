@@ -2,17 +2,23 @@
 
 import itertools
 import random
+import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from boundary_jax.data.jsonl import fields_of, read_records
 from boundary_jax.data.questions import golds_of
 from boundary_jax.errors import InputError
-from boundary_jax.protocol import TagProtocol
+from boundary_jax.protocol import TagProtocol, query_of
+from boundary_jax.rewards import dapo
 from boundary_jax.rewards.answers import against_golds
 from boundary_jax.rewards.method import Choice, Method, Signal, checked_signal
-from boundary_jax.trajectory import Action, Author, Group, Question, Span, Trajectory
+from boundary_jax.trajectory import Action, Author, Ending, Group, Passage, Question, Search, Span, Trajectory
+
+_KEPT = ("weight_version", "truncated_results", "unknown_tokens", "query_confidence")  # A method may read these too.
+_NO_ID = -1  # Rows keep how many tokens a span had, and not which.
 
 
 def rollout_records(groups: Sequence[Group], signals: Sequence[Signal]) -> Iterator[dict[str, Any]]:
@@ -23,6 +29,8 @@ def rollout_records(groups: Sequence[Group], signals: Sequence[Signal]) -> Itera
                 "question_index": group.index,
                 "question": group.question.text,
                 "golden_answers": group.question.golds,
+                "benchmark": group.question.source,
+                "supporting_titles": group.question.supporting_titles,
                 "unanswerable": not group.question.golds,
                 "search_enabled": group.search_enabled,
                 "frozen": group.frozen,
@@ -30,7 +38,13 @@ def rollout_records(groups: Sequence[Group], signals: Sequence[Signal]) -> Itera
                 "spans": [[span.author, len(span.text)] for span in trajectory.spans],
                 "tokens": len(trajectory.response),
                 "ending": trajectory.ending,
-                "weight_version": trajectory.weight_version,
+                **{name: getattr(trajectory, name) for name in _KEPT},
+                "span_tokens": [len(span.tokens) for span in trajectory.spans],
+                "passage_lengths": [
+                    [[len(passage.title), len(passage.text)] for passage in span.search.passages]
+                    for span in trajectory.spans
+                    if span.search
+                ],
                 **verdict,
                 **_decision_records(trajectory, [choice for choice in signal.choices if choice.rollout == rollout]),
             }
@@ -77,8 +91,13 @@ def _verdicts(group: Group, signal: Signal) -> list[dict[str, Any]]:
     ]
 
 
-def score_file(path: str | Path, method: Method, protocol: TagProtocol, stage: int, seed: int) -> list[dict[str, Any]]:
-    """The file's rows in their order, each with what the method makes of it. The file is one batch."""
+def score_file(
+    path: str | Path, method: Method, protocol: TagProtocol, stage: int, seed: int, overlong: tuple[int, float] = (0, 0)
+) -> list[dict[str, Any]]:
+    """Returns the file's rows in their order, each with what the method makes of it. The file is one batch.
+
+    `overlong` holds the limit and the share of DAPO's length penalty.
+    """
     questions: dict[tuple[str, ...], tuple[int, Question]] = {}
     members: dict[tuple[int, Question, bool, bool], list[tuple[dict[str, Any], Trajectory]]] = {}
     rows = []
@@ -86,19 +105,15 @@ def score_file(path: str | Path, method: Method, protocol: TagProtocol, stage: i
         row = fields_of(record)
         if row.get("question_id") is None:
             raise InputError(f"{place}: no question_id")
-        question = Question(str(row["question_id"]), "", tuple(sorted(golds_of(row, place))))
-        visit = (question.id, str(row.get("question_index")))
-        index, first_seen = questions.setdefault(visit, (len(questions), question))
-        if question != first_seen:
+        asked = _question(row, place)
+        index, question = questions.setdefault((asked.id, str(row.get("question_index"))), (len(questions), asked))
+        if sorted(asked.golds) != sorted(question.golds):
             raise InputError(f"{place}: question {question.id} had other golden_answers in an earlier row")
         enabled = True if row.get("search_enabled") is None else row["search_enabled"]
         if enabled not in (True, False):
             raise InputError(f"{place}: search_enabled must be true or false, got {enabled!r}")
-        spans = _spans(row, place, protocol)
         key = (index, question, bool(enabled), row.get("frozen") is True)
-        members.setdefault(key, []).append(
-            (record, Trajectory(against_golds(protocol.parse(spans), question.golds), spans))
-        )
+        members.setdefault(key, []).append((record, _trajectory(row, place, protocol, question)))
         rows.append(record)
     if not rows:
         raise InputError(f"{path} holds no rollouts")
@@ -108,10 +123,63 @@ def score_file(path: str | Path, method: Method, protocol: TagProtocol, stage: i
         for (index, question, enabled, frozen), held in members.items()
     ]
     signals = checked_signal(method, groups, {**method.initial_state(), "stage": stage}, random.Random(seed))
+    if overlong[1]:
+        signals = [dapo.penalize_length(*pair, *overlong) for pair in zip(groups, signals, strict=True)]
     for held, group, signal in zip(members.values(), groups, signals, strict=True):
         for (row, _), verdict in zip(held, _verdicts(group, signal), strict=True):
             row.update(verdict)
     return rows
+
+
+def _question(row: Mapping[str, Any], place: str) -> Question:
+    text, source = (row[key] if isinstance(row.get(key), str) else "" for key in ("question", "benchmark"))
+    titles = row["supporting_titles"] if isinstance(row.get("supporting_titles"), list) else []
+    return Question(str(row["question_id"]), text, tuple(golds_of(row, place)), source, tuple(map(str, titles)))
+
+
+def _trajectory(row: Mapping[str, Any], place: str, protocol: TagProtocol, question: Question) -> Trajectory:
+    """A run's own row gives a method what it saw in training, apart from token ids, log-probs and decisions."""
+    spans = _spans(row, place, protocol)
+    trajectory = Trajectory(against_golds(protocol.parse(spans), question.golds))
+    own = row if row.get("spans") is not None else {}
+    try:
+        spans = tuple(_with_searches(spans, own.get("passage_lengths")))
+        if counts := own.get("span_tokens"):
+            spans = tuple(replace(span, tokens=(_NO_ID,) * n) for span, n in zip(spans, counts, strict=True))
+        ending = Ending(own["ending"]) if own.get("ending") else None
+    except (TypeError, ValueError, IndexError) as error:
+        raise InputError(f"{place}: its ending, span_tokens or passage_lengths do not fit its spans") from error
+    return replace(trajectory, spans=spans, ending=ending, **{name: own[name] for name in _KEPT if name in own})
+
+
+def _with_searches(spans: Sequence[Span], lengths: list[list[list[int]]] | None) -> Iterator[Span]:
+    """Each result block gets back its query, from the turn before it, and its passages."""
+    turn, number = "", 0
+    for span in spans:
+        if span.author is Author.SEARCH:
+            body = re.sub(r"^\s*<\w+>\n?|\n?</\w+>\s*$", "", span.text)
+            passages = _guess_passages(body) if lengths is None else _cut_passages(body, lengths[number])
+            span, number = replace(span, search=Search(query_of(turn) or "", tuple(passages))), number + 1
+        turn = turn + span.text if span.author is Author.POLICY else ""
+        yield span
+
+
+def _cut_passages(body: str, lengths: Sequence[Sequence[int]]) -> Iterator[Passage]:
+    for rank, (title, text) in enumerate(lengths, start=1):
+        body = body.removeprefix(f"[{rank}] ")
+        start = title and title + len(": ")
+        yield Passage(body[:title], body[start : start + text])
+        body = body[start + text + 1 :]
+
+
+def _guess_passages(body: str) -> Iterator[Passage]:
+    """Text alone does not say where a title ends, so the first colon is taken. A block with no ranks is one passage."""
+    unranked, *ranked = re.split(r"(?m)^\[\d+\] ", body)
+    if unranked.strip() not in ("", "No results."):
+        yield Passage("", unranked.strip())
+    for entry in map(str.strip, ranked):
+        title, colon, text = entry.partition(": ")
+        yield Passage(title, text) if colon else Passage("", entry)
 
 
 def _spans(row: Mapping[str, Any], place: str, protocol: TagProtocol) -> tuple[Span, ...]:

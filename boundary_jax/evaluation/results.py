@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 
 from boundary_jax.data.jsonl import read_records
+from boundary_jax.digests import digest
 from boundary_jax.errors import InputError
 from boundary_jax.evaluation.metrics import Means, answer_counts, ratio, reliability, summarize
 from boundary_jax.rewards import official
@@ -20,6 +21,7 @@ from boundary_jax.trajectory import Outcome
 Row = Mapping[str, Any]
 
 RESAMPLES = 2000
+OVERLAPS = ("overlap/training", "overlap/validation")
 _OFFICIAL = ("official/em", "official/f1")
 
 
@@ -37,6 +39,8 @@ def row_counts(row: Row) -> dict[str, float]:
     counts["official/em"] = unhedged_credit(official.exact_match, outcome, golds)
     counts["official/f1"] = unhedged_credit(official.f1, outcome, golds)
     counts["redundant"] = sum(_enough(row, searches[:number]) for number in range(1, len(searches)))
+    if "seen" in row:
+        counts |= {name: name == f"overlap/{row['seen']}" for name in OVERLAPS}
     if "own_answer" in row:
         known = exact_match(row["own_answer"], golds)
         echoed = sum(holds_answer(shown([search]), search["own_answer"]) for search in searches)
@@ -71,6 +75,7 @@ def _judged_counts(row: Row, counts: Mapping[str, float]) -> dict[str, float]:
 
 def _metrics(means: Means) -> dict[str, Any]:
     metrics = summarize(means) | {"accuracy": means["em"]} | {name: means[name] for name in _OFFICIAL}
+    metrics |= {name: means[name] for name in OVERLAPS if name in means}
     metrics["proxy/redundant_search"] = ratio(means["redundant"], means["tool_calls"])
     if "known" in means:
         metrics["proxy/question_over_search"] = ratio(means["known_and_searched"], means["known"])
@@ -157,11 +162,20 @@ class Result:
 
 
 def read_result(path: str | Path) -> Result:
+    """Refuses rollouts that are not the very ones which the summary was made from."""
     path = Path(path).expanduser()
     try:
         summary = json.loads(path.read_text(encoding="utf-8-sig"))
-        if "fingerprint" not in summary:
-            raise ValueError("it has no fingerprint")
-    except (ValueError, TypeError) as error:
-        raise InputError(f"{path} was not written by `boundary-jax eval`: {error}") from error
-    return Result(summary, [row for _, row in read_records(transcripts_of(path))])
+        mark, counts = summary["fingerprint"][:16], {name: r["questions"] for name, r in summary["results"].items()}
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        raise InputError(f"{path} was not written by `boundary-jax eval`: {error!r}") from error
+    rows = [row for _, row in read_records(transcripts_of(path))]
+    if any(row.get("fingerprint") != mark for row in rows):
+        fault = "belongs to another evaluation"
+    elif {name: len(part) for name, part in by_input(rows).items()} != counts:
+        fault = "does not hold one row for each question"
+    elif summary.get("rollouts_sha256", found := digest(rows)) != found:  # Format 1 has none.
+        fault = "has changed since it was written"
+    else:
+        return Result(summary, rows)
+    raise InputError(f"{transcripts_of(path)} {fault}, so it does not match {path.name}")

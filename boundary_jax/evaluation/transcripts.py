@@ -21,6 +21,11 @@ Row = dict[str, Any]
 _ENGINE_FILLS = 8  # Questions between two saves, in units of the engine's concurrency.
 
 
+def saved_rows(progress: Path) -> list[Row]:
+    lines = progress.read_bytes().split(b"\n")[:-1] if progress.exists() else []
+    return [row for line in lines for row in json.loads(line)]
+
+
 @dataclasses.dataclass(frozen=True)
 class Examiner:
     agent: Agent
@@ -31,13 +36,12 @@ class Examiner:
 
     def transcripts(self, inputs: Mapping[str, Sequence[Question]], progress: Path) -> list[Row]:
         """One row for each question. `progress` gets a line for each finished batch, and is where this resumes."""
-        lines = progress.read_bytes().split(b"\n")[:-1] if progress.exists() else []
-        rows = [row for line in lines for row in json.loads(line)]
+        rows = saved_rows(progress)
         numbered = [(name, *pair) for name, questions in inputs.items() for pair in enumerate(questions)]
         size = _ENGINE_FILLS * self.agent.engine.concurrency
         bar = tqdm(total=len(numbered), initial=len(rows), desc="evaluate", unit="question", disable=None)
         with progress.open("ab") as file, bar:
-            file.truncate(sum(len(line) + 1 for line in lines))  # A killed process may have left part of a line.
+            file.truncate(progress.read_bytes().rfind(b"\n") + 1)  # A killed process may have left part of a line.
             for first in range(len(rows), len(numbered), size):
                 batch = self._batch(numbered[first : first + size], bar)
                 file.write(f"{json.dumps(batch)}\n".encode())

@@ -54,7 +54,7 @@ class CachedRetriever:
 
     @property
     def retries(self) -> int:
-        """So far. Only a server's client makes any."""
+        """This counts the requests that were made again so far. A local index makes none."""
         return getattr(self.retriever, "retries", 0)
 
     def clear(self) -> None:

@@ -1,8 +1,6 @@
 """From a corpus, an index or a URL to the retriever that they name, and to a fingerprint of what it searches."""
 
 import hashlib
-import importlib.metadata
-import json
 import logging
 import time
 from pathlib import Path
@@ -11,6 +9,7 @@ import filelock
 
 from boundary_jax.data.corpus import corpus_files, read_passages
 from boundary_jax.data.jsonl import write_atomically
+from boundary_jax.digests import digest, package_digest
 from boundary_jax.errors import InputError
 from boundary_jax.retrieval import index_folder
 from boundary_jax.retrieval.retriever import LocalIndex, Retriever
@@ -67,9 +66,17 @@ def fingerprint(*, corpus: str | None, index: str | None, cache: Path) -> str:
     if path and path.is_dir():
         manifest = index_folder.read_manifest(path)
         encoder = [manifest["encoder"]["sha256"]] if "encoder" in manifest else []
-        return _hash([manifest["corpus"]["sha256"], manifest["kind"], *encoder])
+        return digest([manifest["corpus"]["sha256"], manifest["kind"], *encoder])
     assert corpus
-    return _hash([_corpus_digest(corpus, cache), _sampled_digest(path) if path else "bm25"])
+    return digest([_corpus_digest(corpus, cache), _sampled_digest(path) if path else "bm25"])
+
+
+def has_old_words(index: str | None) -> bool:
+    """A BM25 folder of format 1 has the fingerprint of a later one, but cuts text into other words."""
+    if not (index and (folder := Path(index).expanduser()).is_dir()):
+        return False
+    manifest = index_folder.read_manifest(folder)
+    return (manifest["kind"], manifest["format_version"]) == ("bm25", 1)
 
 
 def _index_path(corpus: str | None, index: str | None) -> Path | None:
@@ -99,28 +106,24 @@ def _corpus_digest(corpus: str, cache: Path) -> str:
     """Remembered for as long as the files' sizes and times, and the readers, stay the same."""
     files = {str(path.absolute()): path.stat() for path in corpus_files(corpus)}
     state = [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in files.items()]
-    memo = cache / "corpus_digests" / _hash([importlib.metadata.version("boundary-jax"), corpus, state])
+    memo = cache / "corpus_digests" / digest([package_digest("data"), corpus, state])
     memo.parent.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(memo.with_suffix(".lock")):
         if memo.exists():
             return memo.read_text()
         settled = all(stat.st_mtime < time.time() - _SETTLED_SECONDS for stat in files.values())
-        digest = passages_digest(read_passages(corpus))
+        found = passages_digest(read_passages(corpus))
         if settled:
-            write_atomically(memo, digest)
-    return digest
+            write_atomically(memo, found)
+    return found
 
 
 def _sampled_digest(path: Path) -> str:
     """Of the size and evenly spaced blocks. Vectors from another encoder or corpus differ throughout."""
     size = path.stat().st_size
-    digest = hashlib.sha256(str(size).encode())
+    sampled = hashlib.sha256(str(size).encode())
     with path.open("rb") as file:
         for offset in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):
             file.seek(offset)
-            digest.update(file.read(_SAMPLE_BYTES))
-    return digest.hexdigest()
-
-
-def _hash(value: object) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()
+            sampled.update(file.read(_SAMPLE_BYTES))
+    return sampled.hexdigest()

@@ -27,15 +27,16 @@ class Unavailable(ServiceError):
 
 class Server:
     def __init__(self, url: str, context: int, connections: int, max_gap: float) -> None:
+        wrong = InputError(f"rollout.urls must be like http://HOST:PORT. An API key goes in ${KEY_VARIABLE}")
         try:
             address = urllib3.util.parse_url(url)
-        except ValueError as error:
-            raise InputError(f"an address in rollout.urls is not valid: {error}") from error
-        if address.scheme not in ("http", "https") or not address.host or address.auth:
-            raise InputError(f"rollout.urls must be like http://HOST:PORT. An API key goes in ${KEY_VARIABLE}")
+        except ValueError:
+            raise wrong from None  # Its message would repeat the URL.
+        if address.scheme not in ("http", "https") or not address.host or address.auth or address.query:
+            raise wrong
         self.url = url.rstrip("/")
         self._context, self._max_gap = context, max_gap
-        key = os.environ.get(KEY_VARIABLE, "").strip()
+        key = self._key = os.environ.get(KEY_VARIABLE, "").strip()
         headers = {"Authorization": f"Bearer {key}"} if key else None
         self._pool = urllib3.PoolManager(headers=headers, maxsize=connections, retries=False)
         self._lock = threading.Lock()
@@ -54,7 +55,8 @@ class Server:
                 return reply.json() if reply.data else None
             except ValueError as error:
                 raise Unavailable(f"{route} did not answer in JSON") from error
-        cause = f"{route} gave status {reply.status}: {reply.data[:300].decode(errors='replace')}"
+        said = reply.data.decode(errors="replace").replace(self._key or "\0", "[key]")
+        cause = f"{route} gave status {reply.status}: {said:.300}"
         if reply.status >= 500 or reply.status in (408, 429):
             raise Unavailable(cause)
         advice = f" Set ${KEY_VARIABLE} to its API key." if reply.status in (401, 403) else ""

@@ -1,6 +1,7 @@
 """Weights on their way to a server: a folder for each version, and what the server must answer once it has them."""
 
 import contextlib
+import itertools
 import shutil
 import tempfile
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ from jaxtyping import Array, Float, Int
 from boundary_jax.model.decoder import Decoder, ModelSpec
 from boundary_jax.model.huggingface import open_tensors, save_model, stored_tensors
 from boundary_jax.model.sharding import to_host
-from boundary_jax.model.weights import Weights, bind
+from boundary_jax.model.weights import Weights, bind, is_adapter, without_lora
 from boundary_jax.rollout.tokenizer import Tokenizer
 from boundary_jax.trajectory import Tokens
 
@@ -28,6 +29,7 @@ _SAMPLED_WEIGHT, _SAMPLE_ROWS = "model.layers.0.mlp.down_proj.weight", 16
 @dataclass(frozen=True, eq=False)
 class Snapshot:
     version: int
+    serial: int  # It counts the writes, since a frozen model and the policy may have the same version.
     folder: Path
     shapes: dict[str, tuple[int, ...]]
     probe: Tokens
@@ -36,8 +38,8 @@ class Snapshot:
 
     @property
     def name(self) -> str:
-        """Unlike the version, no other run on the same server has it."""
-        return f"{self.folder.parent.name}/{self.version}"
+        """Unlike the version, no other weights on the same server have this name."""
+        return f"{self.folder.parent.name}/{self.serial}/{self.version}"
 
 
 class Snapshots:
@@ -45,6 +47,7 @@ class Snapshots:
 
     def __init__(self, spec: ModelSpec, tokenizer: Tokenizer, model: Path, parent: str | None) -> None:
         self._spec, self._model, self._probe = spec, model, tokenizer.encode(_PROBE)
+        self._serials = itertools.count()
         if jax.process_index() == 0:
             where = Path(parent).expanduser().resolve() if parent else _SHARED_MEMORY
             where.mkdir(parents=True, exist_ok=True)
@@ -56,19 +59,21 @@ class Snapshots:
 
     def write(self, weights: Weights, version: int) -> Snapshot | None:
         """Every process must call this, to give its shards. Process 0 writes them and gets the snapshot."""
-        logprobs = to_host(_probe_logprobs(self._spec, weights, np.array([self._probe])))
+        spec = self._spec if any(map(is_adapter, weights)) else without_lora(self._spec)  # A frozen model has none.
+        logprobs = to_host(_probe_logprobs(spec, weights, np.array([self._probe])))
         if jax.process_index() != 0:
-            for _ in stored_tensors(weights, self._spec, self._spec.dtype):
+            for _ in stored_tensors(weights, spec, spec.dtype):
                 pass
             return None
         for old in Path(self._root.name).glob("[0-9]*"):  # Servers have read it, or will now be sent the new one.
             shutil.rmtree(old)
         folder = Path(self._root.name) / str(version)
         folder.mkdir()
-        save_model(weights, self._spec, self._model, folder, self._spec.dtype)
+        save_model(weights, spec, self._model, folder, spec.dtype)
         tensors = {name: file.get_slice(name) for name, file in open_tensors(folder).items()}
         shapes = {name: tuple(tensor.get_shape()) for name, tensor in tensors.items()}
-        return Snapshot(version, folder, shapes, self._probe, logprobs, tensors[_SAMPLED_WEIGHT][:_SAMPLE_ROWS])
+        sample = tensors[_SAMPLED_WEIGHT][:_SAMPLE_ROWS]
+        return Snapshot(version, next(self._serials), folder, shapes, self._probe, logprobs, sample)
 
 
 def _remove_abandoned(where: Path) -> None:

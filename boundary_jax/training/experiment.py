@@ -10,9 +10,9 @@ from pathlib import Path
 import jax
 from ml_collections import ConfigDict
 
-from boundary_jax import assembly
-from boundary_jax.config import START, check_config, make_method, require
-from boundary_jax.data.questions import split_questions
+from boundary_jax import assembly, identity
+from boundary_jax.config import START, check_config, check_trainable, make_method, require
+from boundary_jax.data.questions import overlap, wordings
 from boundary_jax.errors import InputError
 from boundary_jax.model.huggingface import copy_model, find_model, stored_architecture
 from boundary_jax.model.sharding import make_mesh
@@ -20,11 +20,13 @@ from boundary_jax.model.weights import weights_digest
 from boundary_jax.rewards.stage import State
 from boundary_jax.rollout.engine import Sampling
 from boundary_jax.run_folder import RunFolder
+from boundary_jax.seen import Seen, save_seen, seen_by_model
 from boundary_jax.training.checkpoints import saved_steps
 from boundary_jax.training.frozen import FrozenGroups
 from boundary_jax.training.groups import Batches
 from boundary_jax.training.journal import Journal
 from boundary_jax.training.learner import Learner
+from boundary_jax.training.resuming import check_checkpoints, check_same_experiment, read_inputs
 from boundary_jax.training.saved_policy import check_same_kind, host_mesh, plain_weights
 from boundary_jax.training.warm_start import warm_start, warm_start_examples
 from boundary_jax.trajectory import Question
@@ -46,6 +48,7 @@ class Experiment:
 @contextmanager
 def open_experiment(given: ConfigDict, run: RunFolder, learner: Learner) -> Iterator[Experiment]:
     """Bad input is refused before the folder is touched, so the corrected command can use it."""
+    check_trainable(given)
     check_config(given)
     method, mesh, started = make_method(given), make_mesh(**given.mesh), run.has_begun()
     if jax.process_count() > 1:
@@ -57,12 +60,11 @@ def open_experiment(given: ConfigDict, run: RunFolder, learner: Learner) -> Iter
         raise InputError("wandb.project is set, but wandb is not installed; pip install 'boundary-jax[wandb]'")
     if method.frozen_sizes():
         require(given, "frozen.model")
-    if (done := max(saved_steps(run.checkpoints), default=0)) > given.steps:
-        raise InputError(f"{run.path} has already trained {done} steps, more than steps = {given.steps}")
+    check_checkpoints(run, given.steps)
     config = with_world(given, run if started else None)
     require(config, "model.name", "data.train")
-    data = config.data
-    train, validation = split_questions(data.train, data.eval, config.validation.held_out, data.test)
+    questions = read_inputs(config, run)
+    train, validation, test = (questions[field] for field in ("data.train", "data.eval", "data.test"))
     model = run.model() if started else find_model(config.model.name, weights=False)
     env = assembly.make_environment(config, model)
     env.check(train + validation)
@@ -75,14 +77,25 @@ def open_experiment(given: ConfigDict, run: RunFolder, learner: Learner) -> Iter
             raise InputError(f"model.name is inside the run's own folder, {run.path}; use another --workdir")
         if method.frozen_sizes() and config.frozen.model != START:
             check_same_kind(config.frozen.model, model)
+    fingerprint = identity.of_training(given, config, questions, retriever)
+    earlier = Seen() if started else seen_by_model(model) or Seen()  # An export knows what it was trained on.
     assembly.keep_compiled_programs()
 
-    with run.claim(given, assembly.input_digests(config)), ExitStack() as stack:
+    with run.claim(), ExitStack() as stack:
+        if run.has_begun():
+            check_same_experiment(run, given, config, fingerprint)
+        if run.has_begun() and not run.has_format_1():
+            shared = run.recorded()["overlap"]
+        else:
+            shared = _overlap(train, validation, test, earlier)
+        run.describe(given, {"fingerprint": fingerprint, "overlap": shared})
         log.info("%d training and %d validation questions.", len(train), len(validation))
         if not run.has_begun():
             # The run keeps its own copies, so it outlives any change to the model's folder or the cache.
             copy_model(warm_start(config, model, examples, mesh) if examples else model, run.start)
             keep_world(given, run)
+        if not seen_by_model(run.start):
+            save_seen(earlier.adding(train, validation), run.start)
         spec = assembly.make_spec(config, run.start)
         frozen = None
         if sizes := method.frozen_sizes():
@@ -92,7 +105,7 @@ def open_experiment(given: ConfigDict, run: RunFolder, learner: Learner) -> Iter
             method=method,
             questions=train,
             frozen=frozen,
-            size=data.questions_per_step,
+            size=config.data.questions_per_step,
             rounds=config.dapo.rounds,
             overlong_share=config.dapo.overlong_share,
             temperature=config.rollout.temperature,
@@ -106,6 +119,16 @@ def open_experiment(given: ConfigDict, run: RunFolder, learner: Learner) -> Iter
         done, state = learner.restore() if saved_steps(run.checkpoints) else (0, method.initial_state())
         journal = stack.enter_context(closing(Journal(run, given, done)))
         yield Experiment(batches, validation, learner, journal, done, state)
+
+
+def _overlap(train: list[Question], validation: list[Question], test: list[Question], earlier: Seen) -> dict[str, int]:
+    """Counts the held-out questions that this run trains on, or that the model it starts from was trained on."""
+    counts = {"test_in_training": len(overlap(test, wordings(train)))}
+    for name, questions in (("validation", validation), ("test", test)):
+        counts[f"{name}_in_start"] = [earlier.role(question) for question in questions].count("training")
+        if counts[f"{name}_in_start"]:
+            log.warning("model.name was trained on %d of the %s questions.", counts[f"{name}_in_start"], name)
+    return counts
 
 
 def _sample_frozen(config: ConfigDict, start: Path, batches: Batches, frozen: FrozenGroups) -> None:

@@ -11,6 +11,7 @@ from ml_collections import ConfigDict
 from tensorboardX import SummaryWriter
 from tqdm import tqdm
 
+from boundary_jax.config import shareable
 from boundary_jax.evaluation.evaluate import Evaluation
 from boundary_jax.evaluation.metrics import batch_metrics
 from boundary_jax.evaluation.records import rollout_records
@@ -102,6 +103,7 @@ def _start_wandb(run: RunFolder, config: ConfigDict) -> Any:
 
     identity = hashlib.sha256(f"{run.path} {run.start.stat().st_mtime_ns}".encode()).hexdigest()[:16]
     where = {"project": config.wandb.project, "name": run.path.name, "dir": run.path}
-    logger = wandb.init(**where, id=identity, resume="allow", config=config.to_dict())
+    settings = wandb.Settings(x_disable_meta=True)  # It would record the command line, where a URL may hold a key.
+    logger = wandb.init(**where, id=identity, resume="allow", config=shareable(config).to_dict(), settings=settings)
     logger.define_metric("*", step_metric="step")  # Its own counter cannot go back, as a resumed run may.
     return logger

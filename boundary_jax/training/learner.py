@@ -19,7 +19,7 @@ from boundary_jax.rewards.stage import State
 from boundary_jax.rollout.snapshots import Snapshots
 from boundary_jax.rollout.tokenizer import Tokenizer
 from boundary_jax.run_folder import RunFolder
-from boundary_jax.training.checkpoints import Checkpoints
+from boundary_jax.training.checkpoints import Checkpoints, saved_steps
 from boundary_jax.training.packing import Example
 
 P = ParamSpec("P")
@@ -76,6 +76,7 @@ class Learner:
         start, spec = self._run.start, assembly.make_spec(config, self._run.start)
         self._trainer = assembly.make_trainer(config, spec, start, make_mesh(**config.mesh))
         checkpoints = Checkpoints(self._run.checkpoints, config.checkpoint.keep)
+        self._resources.callback(self._note_checkpoint)  # It runs once the last one is written.
         self._checkpoints = self._resources.enter_context(closing(checkpoints))
         if jax.process_index() != 0:
             self.load = Snapshots(spec, Tokenizer(start), start, None).write
@@ -98,6 +99,12 @@ class Learner:
         if step > self._saved:
             self._saved = step
             self._checkpoints.save(step, self._trainer.state, state, best)
+            self._note_checkpoint()
+
+    def _note_checkpoint(self) -> None:
+        """The note tells a checkpoint that was lost from one that was never written."""
+        if jax.process_index() == 0:
+            self._run.note_checkpoint(max(saved_steps(self._run.checkpoints), default=0))
 
     @_on_every_host
     def close(self, failure: str | None) -> None:

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
@@ -10,7 +11,7 @@ import jax
 from ml_collections import ConfigDict
 
 from boundary_jax.config import pinned
-from boundary_jax.errors import DivergenceError, ServiceError
+from boundary_jax.errors import DivergenceError
 from boundary_jax.evaluation.evaluate import evaluate
 from boundary_jax.rewards.stage import State
 from boundary_jax.rollout.engine import GREEDY
@@ -22,6 +23,7 @@ from boundary_jax.training.interrupts import uninterrupted
 from boundary_jax.training.journal import Journal
 from boundary_jax.training.learner import Learner
 from boundary_jax.training.loss import LossSettings
+from boundary_jax.training.packing import Example
 
 _MAX_FAILED_STEPS = 3
 
@@ -60,10 +62,11 @@ def _run_steps(config: ConfigDict, experiment: Experiment, background: ThreadPoo
             if config.rollout.overlap and not _is_last(config, journal, step):
                 upcoming = background.apply_async(batches.sample, (step + 1, state))
 
+            updates = _minibatches(config, experiment, batch, step)
             with uninterrupted():
                 trained = None  # Until the step ends, the weights belong to no step.
                 with journal.timed("update"):
-                    failed_steps = 0 if _update(config, experiment, batch, step) else failed_steps + 1
+                    failed_steps = 0 if _update(config, experiment, updates, step) else failed_steps + 1
                 if upcoming:
                     with journal.timed("overlap"):
                         upcoming.wait()  # Every rollout sees one version of the weights.
@@ -80,9 +83,9 @@ def _run_steps(config: ConfigDict, experiment: Experiment, background: ThreadPoo
             if step % config.checkpoint.every == 0 or step == journal.best_step() or _is_last(config, journal, step):
                 with uninterrupted():
                     learner.save(*trained, journal.best_step())
-    except (ServiceError, DivergenceError, KeyboardInterrupt) as error:
+    except BaseException as error:  # A user's method or tool may raise anything.
         # A signal ends the other hosts too, and a checkpoint needs them all.
-        if trained and not (isinstance(error, KeyboardInterrupt) and jax.process_count() > 1):
+        if trained and (jax.process_count() == 1 or (learner.in_step and not isinstance(error, KeyboardInterrupt))):
             learner.save(*trained, journal.best_step())
             log.warning("Stopping. The same command resumes after step %d.", trained[0])
         raise
@@ -92,12 +95,15 @@ def _is_last(config: ConfigDict, journal: Journal, step: int) -> bool:
     return step == config.steps or journal.sampled_tokens >= (config.token_budget or math.inf)
 
 
-def _update(config: ConfigDict, experiment: Experiment, batch: Batch, step: int) -> bool:
-    """Whether any of the step's updates was finite, and so was applied."""
+def _minibatches(config: ConfigDict, experiment: Experiment, batch: Batch, step: int) -> Sequence[Sequence[Example]]:
     size = config.batching.questions_per_update or config.data.questions_per_step
     prompt_of = experiment.batches.agent.env.prompt
     loss, seed = LossSettings(**config.loss), f"{config.seed}/{step}"
-    updates = minibatches(batch.groups, batch.signals, size, loss, prompt_of, seed)
+    return minibatches(batch.groups, batch.signals, size, loss, prompt_of, seed)
+
+
+def _update(config: ConfigDict, experiment: Experiment, updates: Sequence[Sequence[Example]], step: int) -> bool:
+    """Whether any of the step's updates was finite, and so was applied."""
     learning_rate = config.optimizer.learning_rate * min(1, step / max(1, config.optimizer.warmup_steps))
     metrics = experiment.learner.step(updates, learning_rate)
     experiment.journal.add(metrics | {"learning_rate": learning_rate})

@@ -1,6 +1,7 @@
 """The policy that a run folder holds: open it, or export it."""
 
 import json
+import logging
 from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,6 +12,7 @@ from ml_collections import ConfigDict
 
 from boundary_jax.assembly import load_start, make_spec
 from boundary_jax.config import CRITIC_FIELDS, EXPORTED_FIELDS, make_method
+from boundary_jax.digests import file_digest
 from boundary_jax.errors import InputError
 from boundary_jax.model.decoder import ModelSpec
 from boundary_jax.model.huggingface import declared_architecture, find_model, load_weights, new_folder, save_model
@@ -19,8 +21,11 @@ from boundary_jax.model.weights import Weights, is_adapter, merged_weight, train
 from boundary_jax.rewards.counterfactual import Counterfactual
 from boundary_jax.rewards.method import DECISIONS
 from boundary_jax.rewards.stage import State
-from boundary_jax.run_folder import FORMAT_VERSION, RunFolder, file_digest
+from boundary_jax.run_folder import FORMAT_VERSION, RunFolder
+from boundary_jax.seen import save_seen, seen_by_run
 from boundary_jax.training.checkpoints import Checkpoints, saved_steps
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -46,7 +51,17 @@ def chosen_step(run: RunFolder, step: int | None) -> int:
     steps = [0, *saved_steps(run.checkpoints)]
     if step not in (None, *steps):
         raise InputError(f"{run.path} has no checkpoint of step {step}; it has {', '.join(map(str, steps))}")
-    return steps[-1] if step is None else step
+    if step is not None:
+        return step
+    latest, logged = steps[-1], run.last_step()
+    if latest < run.latest_checkpoint() or (logged and not latest):
+        raise InputError(
+            f"{run.path} has trained {logged} steps, but its checkpoints after step {latest} are gone or not yet "
+            f"written; to use the weights of step {latest}{', from before RL' * (not latest)}, pass --step={latest}"
+        )
+    if latest < logged:
+        log.warning("Using step %d, the latest checkpoint of a run that has trained %d steps.", latest, logged)
+    return latest
 
 
 def run_policy(run: RunFolder, config: ConfigDict, step: int | None = None) -> Policy:
@@ -102,5 +117,6 @@ def export(run: RunFolder, output: Path, step: int | None = None, dtype: str = "
         agent.setdefault(section, {})[name] = config[path]
     with new_folder(output.resolve()) as folder:
         save_model(policy.weights, policy.spec, run.start, folder, dtype)
+        save_seen(seen_by_run(run), folder)
         (folder / "agent.json").write_text(json.dumps(agent, indent=None if decisions else 2))
     return policy.step

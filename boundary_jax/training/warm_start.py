@@ -3,7 +3,6 @@
 One start covers both protocols and all the brief prompts, and is cached, so methods can share it.
 """
 
-import hashlib
 import itertools
 import logging
 import math
@@ -17,16 +16,17 @@ from jax.sharding import Mesh
 from ml_collections import ConfigDict
 from tqdm import tqdm
 
+from boundary_jax import identity
 from boundary_jax.assembly import load_start, make_spec
 from boundary_jax.cache import cache_folder
 from boundary_jax.config import context_tokens
+from boundary_jax.digests import digest
 from boundary_jax.errors import DivergenceError
-from boundary_jax.model.huggingface import model_files, new_folder, save_model
+from boundary_jax.model.huggingface import new_folder, save_model
 from boundary_jax.prompts import TEMPLATES
 from boundary_jax.protocol import PROTOCOLS
 from boundary_jax.retrieval.retriever import Retriever
 from boundary_jax.rollout.environment import Environment
-from boundary_jax.run_folder import file_digest
 from boundary_jax.training.demonstrations import demonstrations
 from boundary_jax.training.loss import LossSettings
 from boundary_jax.training.packing import Example, example_of, fill_rows
@@ -61,12 +61,10 @@ def warm_start(config: ConfigDict, model: Path, examples: Sequence[Example], mes
     """The Hugging Face folder of `model` after training on `examples`."""
     spec = make_spec(config, model)
     # Keyed by the demonstrations themselves, the cache follows every change to data, corpus or prompts.
-    key = hashlib.sha256(repr((config.warm_start.to_dict(), spec.dtype, spec.lora_rank, spec.lora_scale)).encode())
-    for path in model_files(model):
-        key.update(file_digest(path).encode())
-    for example in examples:
-        key.update(example.tokens.tobytes() + example.scored.tobytes())
-    output = cache_folder() / "warm_starts" / key.hexdigest()[:24]
+    settings = config.warm_start.to_dict() | {"dtype": spec.dtype, "lora": [spec.lora_rank, spec.lora_scale]}
+    written = [(example.tokens.tolist(), example.scored.tolist()) for example in examples]
+    key = identity.fingerprint(settings, {"model": identity.weights_digest(model), "demonstrations": written})
+    output = cache_folder() / "warm_starts" / digest(key)[:24]
     output.parent.mkdir(parents=True, exist_ok=True)
 
     with filelock.FileLock(output.with_suffix(".lock")):
@@ -74,8 +72,8 @@ def warm_start(config: ConfigDict, model: Path, examples: Sequence[Example], mes
             log.info("Using the cached warm start in %s.", output)
             return output
         log.info("Warm start on %d demonstrations.", len(examples))
-        settings = UpdateSettings(context_tokens(config), head_chunk=config.batching.head_chunk, beta2=0.98)
-        trainer = Trainer(spec, load_start(spec, model, mesh), mesh, LossSettings(), settings, config.warm_start.seed)
+        update = UpdateSettings(context_tokens(config), head_chunk=config.batching.head_chunk, beta2=0.98)
+        trainer = Trainer(spec, load_start(spec, model, mesh), mesh, LossSettings(), update, config.warm_start.seed)
         _fit(trainer, examples, config.warm_start.batch_tokens, config.warm_start.learning_rate, config.warm_start.seed)
         with new_folder(output) as folder:
             save_model(trainer.weights, spec, model, folder)

@@ -31,6 +31,7 @@ def with_world(config: ConfigDict, run: RunFolder | None = None) -> ConfigDict:
     data = run.world if run else world_data(seed)
     config.data.train = config.data.train or (str(data / "train.jsonl"),)
     config.data.eval = config.data.eval or (str(data / "validation.jsonl"),)
+    config.data.test = config.data.test or (str(data / "test.jsonl"),)
     if not has_retriever(config):
         config.retrieval.corpus = str(data / "corpus.jsonl")
     config.model.name = config.model.name or str(run.start if run else world_model(seed))

@@ -2,6 +2,8 @@
 
 import contextlib
 import io
+import json
+import math
 import multiprocessing
 import os
 import re
@@ -14,10 +16,14 @@ from ml_collections import ConfigDict
 from tqdm import tqdm
 
 from boundary_jax.config import check_config, make_method, pinned
+from boundary_jax.data.jsonl import write_atomically
+from boundary_jax.digests import digest, file_digest
 from boundary_jax.errors import InputError
+from boundary_jax.outputs import check_by_opening
 from boundary_jax.run_folder import RunFolder
 
 _TEACHER = "grpo"  # Its run is the `frozen.model` of a config that needs one and names none.
+_RECORD = "sweep.json"  # In each run's folder, it holds the fingerprints under which the run was made and tested.
 
 
 def sweep(
@@ -39,17 +45,23 @@ def sweep(
                     f"{name} learns from a trained model; add {_TEACHER} to the sweep, or set frozen.model"
                 )
             config.frozen.model, jobs = str(runs[_TEACHER, seed].path), second
-        if not (run.rollouts("test", run.last_step()).exists() and run.config() == config):
-            jobs.append(partial(_train_and_test, config, run.path))
-    if first or second:
-        with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _use_one_core) as pool:
-            try:
-                _run_all(pool, [partial(_pretrain, seed) for seed in seeds], "pretrain (two minutes a world, once)")
-                _run_all(pool, first, "train and test")
-                _run_all(pool, second, f"train from {_TEACHER}, and test")
-            finally:
-                pool.shutdown(cancel_futures=True)
+        jobs.append(partial(_train_and_test, config, run.path))
+    unstarted = sorted(
+        {seed for (name, seed), run in runs.items() if not (configs[name].model.name or run.has_begun())}
+    )
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _use_one_core) as pool:
+        try:
+            _run_all(pool, [partial(_pretrain, seed) for seed in unstarted], "pretrain (two minutes a world, once)")
+            _run_all(pool, first, "train and test")
+            _run_all(pool, second, f"train from {_TEACHER}, and test")
+        finally:
+            pool.shutdown(cancel_futures=True)
     return runs
+
+
+def has_format_1(output: Path) -> bool:
+    """Tells whether the folder holds a run that a sweep tested before sweeps kept records."""
+    return any(not (path.parents[1] / _RECORD).exists() for path in output.glob("*/seed*/rollouts/test-*.jsonl"))
 
 
 def _use_one_core() -> None:
@@ -75,15 +87,47 @@ def _pretrain(seed: int) -> None:
 
 
 def _train_and_test(config: ConfigDict, workdir: Path) -> None:
+    """A run that is another experiment is refused. One whose test alone is out of date is tested again."""
+    from boundary_jax import identity
     from boundary_jax.data.questions import read_questions
     from boundary_jax.deployment import load_agent
     from boundary_jax.evaluation.evaluate import evaluate
     from boundary_jax.evaluation.records import rollout_records
     from boundary_jax.rollout.engine import GREEDY
     from boundary_jax.training.loop import train
+    from boundary_jax.training.resuming import another_experiment
 
-    run = train(config, workdir)
+    check_by_opening(workdir / _RECORD, "sweep", rb'\{"origins": ')
+    run, origins = RunFolder(workdir), identity.of_origins(config)
+    record = json.loads((workdir / _RECORD).read_text()) if (workdir / _RECORD).exists() and run.has_begun() else {}
+    if changes := identity.differences(record.get("origins", origins), origins):
+        raise another_experiment(run, changes)
+    if sum(row.get("tokens/sampled", 0) for row in run.metrics()[:-1]) >= (config.token_budget or math.inf):
+        raise another_experiment(run, [f"it has trained past token_budget = {config.token_budget}"])
+    if "tested" in record and record["tested"] == _tested_digest(config, run):
+        return
+    write_atomically(workdir / _RECORD, json.dumps({"origins": origins}))
+
+    train(config, workdir)
     questions = read_questions(run.world / "test.jsonl")
     agent, step = load_agent(config, run, questions=questions)
     result = evaluate(agent, make_method(config), questions, GREEDY, config.seed)
     run.save_rollouts("test", step, rollout_records(result.groups, result.signals))
+    write_atomically(workdir / _RECORD, json.dumps({"origins": origins, "tested": _tested_digest(config, run)}))
+
+
+def _tested_digest(config: ConfigDict, run: RunFolder) -> str | None:
+    """Returns the digest of the run's test rollouts and of all that they and its training follow from."""
+    from boundary_jax import assembly, identity
+    from boundary_jax.data.questions import read_questions
+    from boundary_jax.training.resuming import read_inputs
+    from boundary_jax.world.folder import with_world
+
+    if not (rollouts := run.rollouts("test", step := run.last_step())).exists():
+        return None
+    filled, inputs = with_world(config, run), {"test": read_questions(run.world / "test.jsonl")}
+    retriever = assembly.make_retriever(filled)
+    trained = identity.of_training(config, filled, read_inputs(filled, run), retriever)
+    weights = identity.weights_digest(run.start, run, step)
+    tested = identity.of_evaluation(filled, run, step, weights, inputs, retriever)
+    return digest([trained, config.steps, config.token_budget, tested, file_digest(rollouts)])

@@ -1,0 +1,33 @@
+"""A user's search tool is retried as a server is."""
+
+import traceback
+from collections.abc import Sequence
+
+from boundary_jax.errors import InputError
+from boundary_jax.retrieval.retries import Found, Retries, RetrievalError
+from boundary_jax.retrieval.retriever import Retriever
+from boundary_jax.urls import hide_keys_in
+
+
+class RetriedTool:
+    def __init__(self, tool: Retriever) -> None:
+        if not callable(getattr(tool, "search", None)):
+            raise InputError(f"the search tool {type(tool).__name__} has no method search(queries, top_k)")
+        self._tool, self._retries = tool, Retries(f"the search tool {type(tool).__name__}")
+
+    @property
+    def retries(self) -> int:
+        return self._retries.count
+
+    def search(self, queries: Sequence[str], top_k: int) -> Found:
+        return self._retries.call(self._ask, list(queries), top_k)
+
+    def _ask(self, queries: list[str], top_k: int) -> Found:
+        try:
+            return [list(passages) for passages in self._tool.search(list(queries), top_k)]
+        except InputError:
+            raise
+        except Exception as error:
+            frame = traceback.extract_tb(error.__traceback__)[:2][-1]  # It is the tool's own, and not a library's.
+            cause = hide_keys_in(f"{type(error).__name__}: {error}")
+            raise RetrievalError(f"{cause} ({frame.filename}, line {frame.lineno})") from error
