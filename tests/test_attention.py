@@ -8,8 +8,6 @@ import numpy as np
 import pytest
 from jax._src.cudnn import fused_attention_stablehlo
 
-from boundary_jax import assembly
-from boundary_jax.config import load_config
 from boundary_jax.model.attention import tree_attention
 from boundary_jax.model.fused_attention import choose_attention, fused_attention
 from boundary_jax.model.huggingface import declared_architecture
@@ -60,16 +58,6 @@ def test_pitfall_18_a_faulty_kernel_is_not_used(qwen3, monkeypatch, caplog, faul
     }
     monkeypatch.setattr(jax.nn, "dot_product_attention", faulty[fault])
     assert choose_attention(declared_architecture(qwen3), "bfloat16", 64, make_mesh(1, 1, 1), "xla") == "plain"
-
-
-@pytest.mark.parametrize("fused", [True, False])
-def test_a_gpu_whose_cudnn_fails_trains_with_plain_attention(qwen3, monkeypatch, fused):
-    config, warnings = load_config("grpo:small"), []
-    config.model.update(dtype="bfloat16", fused_attention=fused)
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    monkeypatch.setattr("boundary_jax.model.fused_attention.log.warning", lambda *message: warnings.append(message))
-    trainer = assembly.make_trainer(config, assembly.make_spec(config, qwen3), qwen3, make_mesh(1, 1, 1))
-    assert (trainer._spec.attention, len(warnings)) == ("plain", fused)
 
 
 def test_the_cudnn_call_lowers_for_cuda(monkeypatch):

@@ -2,23 +2,36 @@
 
 import dataclasses
 import itertools
+import shutil
+import sys
+import time
 from pathlib import Path
+from unittest import mock
 
+import jax
 import pytest
 
 from boundary_jax import assembly
 from boundary_jax.cli.main import run
 from boundary_jax.config import leaves, load_config, with_overrides
 from boundary_jax.configs import base
+from boundary_jax.data.questions import read_questions
 from boundary_jax.deployment import load_agent
-from boundary_jax.errors import InputError
+from boundary_jax.errors import InputError, ServiceError
 from boundary_jax.evaluation.results import read_result
 from boundary_jax.model.sharding import make_mesh
+from boundary_jax.retrieval.index_folder import build_index
+from boundary_jax.rewards.rft import Rft
+from boundary_jax.rollout.engine import GREEDY
+from boundary_jax.rollout.episode import Task
+from boundary_jax.run_folder import RunFolder
+from boundary_jax.training.journal import Journal
 from boundary_jax.training.loop import train
 from boundary_jax.training.loss import LossSettings
 from boundary_jax.training.packing import empty_rows
+from boundary_jax.trajectory import Passage, Question
 from boundary_jax.world.folder import with_world
-from tests import test_update, tiny
+from tests import quick, sglang, test_snapshots, test_update, tiny
 from tests.test_training import metrics, rollouts
 
 SHORT = {"steps": 2, "data.questions_per_step": 3, "validation.held_out": 2, "warm_start.demonstrations": 0}
@@ -28,7 +41,6 @@ CHANGES = {
     "model.dtype": "bfloat16", "model.lora_rank": 2,
     "data.questions_per_step": 2,
     "prompt.search": "Look: {question}", "prompt.no_search": "Recall: {question}", "prompt.thinking": False,
-    "prompt.protocol": "boxed",
     "retrieval.top_k": 2,
     "rollout.temperature": 1.5, "rollout.max_searches": 0, "rollout.max_turn_tokens": 4,
     "rollout.cache_dtype": "float32", "rollout.max_response_tokens": 24,
@@ -42,6 +54,7 @@ CHANGES = {
 }  # fmt: skip
 # These show only beside another change.
 PAIRS = {
+    "prompt.protocol": ("boxed", {"prompt.search": "Look: {question}", "prompt.no_search": "Recall: {question}"}),
     "retrieval.max_tokens": (40, {"retrieval.top_k": 8}),
     "loss.flat_share": (0.1, {"loss.kl": 0.1}),
     "model.lora_scale": (4.0, {"model.lora_rank": 2}),
@@ -58,21 +71,19 @@ DECODING = {"eval.temperature": 1.0, "eval.top_p": 0.1, "eval.top_k": 1, "eval.r
 REFUSED = {
     "rollout.max_prompt_tokens": (4, "max_prompt_tokens"),
     "retrieval.encoder": ("intfloat/e5-small-v2", "encoder"),
+    "rollout.engine": ("sglang", "rollout.urls is not set"),
+    "rollout.overlap": (True, "needs rollout.engine=sglang"),
     "mesh.data": (5, "does not fit"),
     "mesh.fsdp": (5, "does not fit"),
     "mesh.tensor": (5, "does not fit"),
 }
 FILES = {"data.train": slice(6), "data.eval": slice(0), "data.test": slice(2, None)}  # Of the project's.
-APART = ("model.remat", "rollout.concurrency", "world.seed")  # Each has a test of its own below.
-# Where a field that needs a file, a server or a kernel is set, and its effect is checked.
-ELSEWHERE = {
-    "test_api": "model.name retrieval.corpus retrieval.index retrieval.tool wandb.project",
-    "test_training": "retrieval.url",
-    "test_baselines": "frozen.model",
-    "test_attention": "model.fused_attention",
-    "test_sglang": "rollout.engine rollout.urls rollout.weights_folder rollout.server_wait rollout.overlap "
-    "rollout.max_logprob_gap",
-}
+SEARCHED = ("retrieval.corpus", "retrieval.index", "retrieval.tool", "retrieval.url")
+# Each has a test of its own below.
+APART = (
+    "model.name", "frozen.model", "model.remat", "model.fused_attention", "world.seed", "wandb.project",
+    "rollout.concurrency", "rollout.urls", "rollout.weights_folder", "rollout.server_wait", "rollout.max_logprob_gap",
+)  # fmt: skip
 
 
 def test_no_field_is_left_out():
@@ -81,12 +92,9 @@ def test_no_field_is_left_out():
     varied = [
         name for name, usual in dataclasses.asdict(LossSettings()).items() if any(x[name] != usual for x in losses)
     ]
-    listed = [*CHANGES, *PAIRS, *DECODING, *REFUSED, *FILES, *APART, *" ".join(ELSEWHERE.values()).split()]
+    listed = [*CHANGES, *PAIRS, *DECODING, *REFUSED, *FILES, *SEARCHED, *APART]
     listed += [f"loss.{name}" for name in varied]
     assert sorted(listed) == sorted(path for path, _ in leaves(base.defaults()))
-    for name, fields in ELSEWHERE.items():
-        source = Path(__file__).with_name(f"{name}.py").read_text()
-        assert [field for field in fields.split() if field not in source] == []
 
 
 @pytest.fixture(scope="module")
@@ -161,5 +169,96 @@ def test_remat_lowers_the_memory_of_the_update(config):
     assert scratch(True) < scratch(False)
 
 
-def test_concurrency_bounds_the_rollouts_in_flight(config):
-    assert load_agent(with_overrides(config, {"rollout.concurrency": 3}), None)[0].engine.concurrency == 3
+def quick_config(changes):
+    saved = RunFolder(quick.SOURCE / "run").config()
+    files = {"model.name": quick.SOURCE / "run/start", "retrieval.corpus": quick.SOURCE / "corpus.jsonl"}
+    files |= {"data.train": quick.SOURCE / "questions.jsonl", "data.test": ()}
+    return with_overrides(saved, files | {"steps": 0, "warm_start.demonstrations": 0} | changes)
+
+
+def ask(agent):
+    return agent.run([Task(q, True, (0,)) for q in read_questions(quick.SOURCE / "questions.jsonl")], GREEDY)
+
+
+@pytest.mark.parametrize("concurrency", [3, 8])
+def test_concurrency_bounds_the_rollouts_in_flight(monkeypatch, concurrency):
+    agent, _ = load_agent(quick_config({"rollout.concurrency": concurrency}), None)
+    submit, collect, flying, counts = agent.engine.submit, agent.engine.collect, set(), []
+
+    def submitting(requests):
+        flying.update(request.rollout for request in requests)
+        counts.append(len(flying))
+        submit(requests)
+
+    def collecting():
+        replies = collect()
+        flying.difference_update(reply.rollout for reply in replies)
+        return replies
+
+    monkeypatch.setattr(agent.engine, "submit", submitting)
+    monkeypatch.setattr(agent.engine, "collect", collecting)
+    ask(agent)
+    assert max(counts) == concurrency
+
+
+class Marked:
+    def search(self, queries, top_k):
+        return [[Passage("mark", "what colour")] for _ in queries]
+
+
+@pytest.mark.parametrize("field", SEARCHED)
+def test_a_field_chooses_what_is_searched(tmp_path, field):
+    passages = [{"title": "mark", "text": f"what colour is the {thing}"} for thing, _ in tiny.FACTS]
+    build_index(corpus := str(tiny.write_jsonl(tmp_path / "corpus.jsonl", passages)), tmp_path / "index")
+    with sglang.proxy("unused", lambda _, body, __: (200, {"result": [passages] * len(body["queries"])})) as url:
+        value = dict(zip(SEARCHED, (corpus, tmp_path / "index", f"{__name__}:Marked", url), strict=True))[field]
+        rollouts = ask(load_agent(quick_config({"retrieval.corpus": None, field: value}), None)[0])
+    assert {p.title for rollout in rollouts for search in rollout.searches for p in search.passages} == {"mark"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("field", ["model.name", "frozen.model"])
+def test_a_field_chooses_the_weights_that_sample(tmp_path, field):
+    def responses(model):
+        config = quick_config({"steps": 1, "frozen.model": "start", field: quick.SOURCE / model}).unlock()
+        if field == "frozen.model":
+            config.method = base.method_section(Rft)
+        saved = train(config, tmp_path / model).rollouts("train", 1)
+        return [row["query_confidence"] for row in tiny.read_jsonl(saved)]
+
+    assert responses("run/start") != responses("export")
+
+
+def test_the_fields_of_a_rollout_server(tmp_path):
+    def answer(url, **fields):
+        changes = {"engine": "sglang", "urls": url, "weights_folder": tmp_path, "server_wait": 0.0} | fields
+        agent, _ = load_agent(quick_config({f"rollout.{name}": value for name, value in changes.items()}), None)
+        assert list(tmp_path.glob("*/0/model.safetensors"))
+        agent.run([Task(Question("q", "why", ()), True, (0,))], GREEDY)
+
+    with test_snapshots.stand_in(lambda: [-1000]) as (url, _):
+        with pytest.raises(ServiceError, match=r"above rollout\.max_logprob_gap"):
+            answer(url)
+        # Past that check, the stand-in cannot sample.
+        start = time.monotonic()
+        with pytest.raises(ServiceError, match=f"{url} stayed unavailable"):
+            answer(url, max_logprob_gap=2000.0, server_wait=1.0)
+        assert time.monotonic() - start > 1
+
+
+def test_wandb_gets_its_project_and_no_key(quick_run, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "wandb", wandb := mock.Mock())
+    config = quick_config({"wandb.project": "mine", "retrieval.url": "http://127.0.0.1/retrieve?key=secret"})
+    Journal(RunFolder(shutil.copytree(quick_run, tmp_path / "run")), config, 2).close()
+    assert wandb.init.call_args.kwargs["project"] == "mine"
+    assert "secret" not in str(wandb.init.call_args)
+
+
+@pytest.mark.parametrize("fused", [True, False])
+def test_a_gpu_whose_cudnn_fails_trains_with_plain_attention(qwen3, monkeypatch, fused):
+    config, warnings = load_config("grpo:small"), []
+    config.model.update(dtype="bfloat16", fused_attention=fused)
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr("boundary_jax.model.fused_attention.log.warning", lambda *message: warnings.append(message))
+    trainer = assembly.make_trainer(config, assembly.make_spec(config, qwen3), qwen3, make_mesh(1, 1, 1))
+    assert (trainer._spec.attention, len(warnings)) == ("plain", fused)

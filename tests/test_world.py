@@ -76,11 +76,19 @@ def test_intervals_and_verdicts():
 
 
 CONFIGS = ("grpo_idk", "bapo", "saas", "akbe", "joint")
+SEED = 1  # The world was shaped on seed 0, so learning there would show little.
 
 
 def sweep(output):
     return run(
-        ["sweep", f"--output={output}", f"--configs={','.join(CONFIGS)}", "--seeds=0", "--workers=2", "--examples"]
+        [
+            "sweep",
+            f"--output={output}",
+            f"--configs={','.join(CONFIGS)}",
+            f"--seeds={SEED}",
+            "--workers=2",
+            "--examples",
+        ]
     )
 
 
@@ -93,12 +101,12 @@ def swept(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def scores(swept):
-    return {name: truth.scores(RunFolder(swept / name / "seed0")) for name in CONFIGS}
+    return {name: truth.scores(RunFolder(swept / name / f"seed{SEED}")) for name in CONFIGS}
 
 
 @pytest.mark.slow
 def test_grpo_learns_to_answer_and_shows_its_faults(swept, scores):
-    before = RunFolder(swept / "grpo_idk/seed0").metrics()[0]
+    before = RunFolder(swept / f"grpo_idk/seed{SEED}").metrics()[0]
     assert scores["grpo_idk"]["accuracy"] > 100 * before["eval/em"] + 5
     assert scores["grpo_idk"]["searches"] > 1.5 * before["eval/tool_calls"]
 
@@ -119,17 +127,17 @@ def test_the_search_boundary_saves_searches_and_keeps_accuracy(scores, name):
 
 @pytest.mark.slow
 def test_a_sweep_resumes_without_training_again(swept, capsys):
-    written = {path: path.stat().st_mtime_ns for path in swept.glob("*/seed0/metrics.jsonl")}
+    written = {path: path.stat().st_mtime_ns for path in swept.glob("*/seed*/metrics.jsonl")}
     assert sweep(swept) == 0
-    assert written == {path: path.stat().st_mtime_ns for path in swept.glob("*/seed0/metrics.jsonl")}
+    assert written == {path: path.stat().st_mtime_ns for path in swept.glob("*/seed*/metrics.jsonl")}
     assert re.search(r"\(nowhere; the answer is \w+\)\n  grpo_idk: <think>", capsys.readouterr().out)
     assert "`bapo`: reliability above `grpo_idk`" in (swept / "tables.md").read_text()
 
 
 @pytest.mark.slow
 def test_transformers_loads_the_model_and_ask_uses_it(swept, capsys):
-    assert type(transformers.AutoModelForCausalLM.from_pretrained(world_model(0))).__name__ == "Qwen3ForCausalLM"
-    folder = RunFolder(swept / "joint/seed0")
+    assert type(transformers.AutoModelForCausalLM.from_pretrained(world_model(SEED))).__name__ == "Qwen3ForCausalLM"
+    folder = RunFolder(swept / f"joint/seed{SEED}")
     row = truth.tested(folder).query("right and tool_calls == 2").iloc[0]
     assert run(["ask", f"--workdir={folder.path}", row.question, "What is the trade of Zorro?"]) == 0
     printed = capsys.readouterr().out
