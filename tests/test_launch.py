@@ -30,9 +30,9 @@ if role == "prepare":
     pathlib.Path(flags["--output"]).write_text(json.dumps(sizes))
 if role == "train" and flags.get("--process", "0") == "0":
     pathlib.Path(flags["--config.rollout.weights_folder"], "left behind").mkdir()
-query = {"query": os.environ.get("RETRIEVAL_QUERY")}
+given = {"argv": sys.argv, "flags": flags, "query": os.environ.get("RETRIEVAL_QUERY")}
 with (home / "started").open("a") as file:
-    print(json.dumps({"role": role, "pids": [os.getpid(), child.pid], "argv": sys.argv, "flags": flags} | query), file=file)
+    print(json.dumps({"role": role, "pids": [os.getpid(), child.pid]} | given), file=file)
 print(role, "has the key", os.environ.get("SGLANG_API_KEY") if role == "server" else "", flush=True)
 if role == os.environ.get("BROKEN") or role == "prepare":
     sys.exit(7 * (role == os.environ.get("BROKEN")))

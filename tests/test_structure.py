@@ -10,7 +10,7 @@ from boundary_jax.config import leaves, packaged_configs
 from boundary_jax.configs import base
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "WORKSPACE.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 VOCABULARY = {"trajectory", "errors", "digests", "urls"}
 MAY_IMPORT = {
     "trajectory": set(),
