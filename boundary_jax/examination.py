@@ -87,7 +87,7 @@ def examine(
         for row, question in zip(rows, questions, strict=True):
             row |= ({"seen": seen.role(question)} if seen else {}) | {"fingerprint": mark}
 
-        summary = {"format_version": FORMAT_VERSION, **_figures(rows), "overlap": overlap, "step": step}
+        summary: dict[str, Any] = {"format_version": FORMAT_VERSION, **_figures(rows), "overlap": overlap, "step": step}
         summary |= _setting(filled, weights) | {"over_search": over_search, "judge": judge and judge.model}
         summary |= {"run": run and str(run.path), "fingerprint": digest(fingerprint), "identity": fingerprint}
         summary["rollouts_sha256"] = digest(rows)

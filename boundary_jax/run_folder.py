@@ -12,9 +12,10 @@ from typing import Any
 import filelock
 from ml_collections import ConfigDict
 
-from boundary_jax.config import CODE_FIELDS, restore_config, shareable
+from boundary_jax.config import CODE_FIELDS, leaves, restore_config, shareable
 from boundary_jax.data.jsonl import write_atomically, write_records
 from boundary_jax.errors import InputError
+from boundary_jax.urls import HIDDEN, is_url
 from boundary_jax.user_code import is_packaged, source_files
 
 FORMAT_VERSION = 2
@@ -112,7 +113,7 @@ class RunFolder:
         for field in filter(config.__getitem__, CODE_FIELDS):
             for name, file in source_files(config[field]).items():
                 if not is_packaged(file):
-                    write_atomically(self.code / field / name, file.read_bytes())
+                    write_atomically(self.code / field / name, _without_queries(file.read_bytes(), config))
         write_atomically(self.identity, json.dumps(record, indent=2))
         write_atomically(self._config, saved)
 
@@ -179,6 +180,14 @@ class RunFolder:
         for path in later:
             path.unlink(missing_ok=True)
         write_records(self._metrics, (row for row in rows if row["step"] <= step))
+
+
+def _without_queries(source: bytes, config: ConfigDict) -> bytes:
+    """A method's file is often the config's too, and may spell out a URL with its key."""
+    for _, value in leaves(config):
+        if is_url(value) and (query := value.partition("?")[2]):
+            source = source.replace(f"?{query}".encode(), f"?{HIDDEN}".encode())
+    return source
 
 
 def _read_json(path: Path) -> dict[str, Any]:

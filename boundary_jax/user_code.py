@@ -74,7 +74,11 @@ def _imports(file: Path, name: str) -> Iterator[str]:
 def _module_files(module: str, own: str) -> Iterator[tuple[str, Path]]:
     """Yields the files that importing the module would run, without running any."""
     top, *inner = module.split(".")
-    if top in ("__main__", *sys.stdlib_module_names) or (top == "boundary_jax" and not module.startswith(_REWARDS)):
+    if (
+        not top.isidentifier()
+        or top in ("__main__", *sys.stdlib_module_names)
+        or (top == "boundary_jax" and not module.startswith(_REWARDS))
+    ):
         return
     spec = getattr(sys.modules[top], "__spec__", None) if top in sys.modules else importlib.util.find_spec(top)
     if spec is None:
@@ -114,8 +118,12 @@ def _definition(value: Any, seen: set[int]) -> Any:
         names = vars(sys.modules["__main__"])
         named = [names.get(step.argval) for step in dis.get_instructions(value) if step.opname == "LOAD_GLOBAL"]
         return [value.co_code.hex(), _definition([value.co_names, value.co_consts, named], seen)]
-    value = inspect.unwrap(value.fget if isinstance(value, property) else value)
-    if getattr(value, "__module__", None) != "__main__" or id(value) in seen:
+    inner: Any = value.fget if isinstance(value, property) else value
+    value = inspect.unwrap(inner)
+    module = value.__name__ if inspect.ismodule(value) else getattr(value, "__module__", None) or "builtins"
+    if module != "__main__":
+        return source_digests(f"{module}:")[0] if any(_module_files(module, own="")) else None
+    if id(value) in seen:
         return None
     seen.add(id(value))
     if inspect.isfunction(value):

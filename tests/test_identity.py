@@ -85,7 +85,7 @@ def test_a_resume_refuses_other_code_questions_or_results_and_the_run_keeps_its_
     assert (home / "run/kept_code/method.path/my_scale.py").read_text() == "SCALE = 1"
 
 
-def test_a_class_of_a_script_or_notebook_is_known_by_its_definition_alone():
+def test_a_class_of_a_script_or_notebook_is_known_by_its_definition_alone(home):
     program = """
 from boundary_jax.user_code import source_digests
 def cell(source):
@@ -95,6 +95,11 @@ MINE = "class Mine:\\n  def reward(self): return scale(SIZES['a'])"
 first = cell("SIZES = {'a': 1}\\ndef scale(x): return 2 * x\\n" + MINE)
 assert first == cell("steps = 200\\n" + MINE)
 assert first != cell("SIZES['a'] = 3") != cell("def scale(x): return 3 * x") != cell(MINE + " + 1")
+MINE = open('mine.py').read().replace('from my_scale import SCALE', 'SCALE = my_scale.SCALE')
+first = cell("import my_scale" + MINE)
+assert first == cell(MINE)
+open("my_scale.py", "w").write("SCALE = 2")
+assert first != cell(MINE)
 """
     subprocess.run([sys.executable, "-c", program], check=True)
 

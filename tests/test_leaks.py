@@ -8,11 +8,14 @@ from boundary_jax.cli.main import run
 from boundary_jax.data.questions import read_questions
 from boundary_jax.errors import InputError
 from tests import quick, sglang, tiny
+from tests.test_identity import METHOD
 
 KEY = "s3cr3t-k3y"
 
 
-def test_a_key_in_the_retrieval_url_is_sent_and_goes_nowhere_else(tmp_path, monkeypatch, capsys, no_waits):
+def test_a_key_in_the_retrieval_url_is_sent_and_goes_nowhere_else(
+    tmp_path, tmp_path_factory, monkeypatch, capsys, no_waits
+):
     def reply(route, body, forward):
         routes.add(route)
         if statuses:
@@ -22,7 +25,9 @@ def test_a_key_in_the_retrieval_url_is_sent_and_goes_nowhere_else(tmp_path, monk
     routes, statuses, workdir = set(), [503], tmp_path / "run"
     with sglang.proxy("unused", reply) as url:
         flag = f"--config.retrieval.url={url}/retrieve?key={KEY}"
-        assert quick.train(workdir, "--config.steps=0", searched=flag) == 0
+        mine = tmp_path_factory.mktemp("code") / "mine.py"
+        mine.write_text(f"{METHOD}    # It is run with {flag}\n".replace("from my_scale import SCALE", "SCALE = 1"))
+        assert quick.train(workdir, "--config.steps=0", config=mine, searched=flag) == 0
         assert quick.evaluate(tmp_path / "out.json", f"--workdir={workdir}", flag, source=quick.SOURCE / "test.jsonl")
         assert run(["prepare", "--config=grpo:small", *quick.FLAGS, quick.QUESTIONS, flag]) == 0
         assert not [path for path, content in quick.contents(tmp_path).items() if KEY.encode() in content]
