@@ -116,11 +116,12 @@ class Action(enum.IntEnum):
 
 @dataclass(frozen=True)
 class Fork:
-    """After a thought, one token tells the actions apart. Ending the turn there stands for abstaining."""
+    """After a thought, one token tells whether the policy goes on to answer or to search."""
 
-    lead: Tokens  # What all the actions write before it, such as `<`.
-    options: Tokens  # The token of each `Action`.
-    probabilities: tuple[float, ...]  # The policy's, among those three.
+    lead: Tokens  # What both write before it, such as `<`.
+    answer: int
+    search: int
+    log_odds: float  # The policy's own, of answering.
 
 
 @dataclass(frozen=True)

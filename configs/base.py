@@ -142,7 +142,7 @@ def _lora(config: ConfigDict) -> None:
 
 def _small(config: ConfigDict) -> None:
     """SmolLM2-135M on a CPU. All methods get the same warm start and the same budget of sampled tokens."""
-    config.steps, config.token_budget = 64, 80_000
+    config.steps, config.token_budget = 64, 64_000
     config.model.update(name="HuggingFaceTB/SmolLM2-135M-Instruct", remat=False, lora_rank=16)
     config.data.update(train=(), test=(), questions_per_step=8)
     config.prompt.search = f"brief_{config.prompt.search}"

@@ -16,8 +16,8 @@ def get_config(variant: str | None = None, method: type[Method] = Counterfactual
     config.eval = base.defaults().eval  # The critic reads probabilities, which a temperature would change.
     config = base.choose_variant(config, variant, tuple(base.BACKBONES))
     if variant == "small":
-        config.steps, config.data.questions_per_step, config.method.group_size = 400, 16, 1
-        config.optimizer.learning_rate = 5e-4
+        config.steps, config.data.questions_per_step, config.method.group_size = 200, 32, 1
+        config.optimizer.learning_rate, config.method.decision_weight = 4e-4, 0.1
     if variant == "world":
-        config.steps, config.method.group_size = 70, 4
+        config.steps, config.method.group_size, config.optimizer.learning_rate = 90, 4, 1.5e-4
     return config

@@ -52,7 +52,7 @@ class Counterfactual(Method):
 
     group_size: int = 2  # Paths for each question.
     wrong_cost: float = 1.0
-    search_cost: float = 0.1
+    search_cost: float = 0.2
     explore: float = 0.2  # The chance of playing out a further search after a right draft.
     decision_weight: float = 0.02
     span_weight: float = 1.0
@@ -129,7 +129,7 @@ class Counterfactual(Method):
                 for depth, (decision, values) in enumerate(zip(rollout.decisions, path, strict=True)):
                     leading, done = decision.spans[done:], len(decision.spans)
                     drafted = [span for span in decision.draft.spans[done:] if sum(span.logprobs) < _SURE]
-                    places[depth, False].setdefault(number, []).append((leading, self._worth(values)))
+                    places[depth, False].setdefault(number, []).append((leading, max(values.values())))
                     places[depth, True].setdefault(number, []).append((drafted, values[Action.ANSWER]))
 
         advantages: list[dict[Span, float]] = [{} for _ in groups]
@@ -141,9 +141,6 @@ class Counterfactual(Method):
                 for (spans, _), advantage in zip(members, centered, strict=True):
                     advantages[number] |= {span: self.span_weight * advantage for span in spans if span.sampled}
         return advantages
-
-    def _worth(self, values: dict[Action, float]) -> float:
-        return max(values.values())
 
 
 def _best(values: dict[Action, float]) -> Action:

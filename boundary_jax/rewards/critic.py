@@ -15,11 +15,11 @@ from boundary_jax.rewards.answers import holds_answer, normalize
 from boundary_jax.trajectory import Action, Decision, Question
 
 # How many features each kind of signal has, in their order.
-SIGNALS = {"preference": 3, "probability": 3, "evidence": 4}
+SIGNALS = {"preference": 1, "probability": 4, "evidence": 4}
 
 _RIDGE = 0.3
 _NEWTON_STEPS = 12
-_LEAST_PROBABILITY = 1e-3
+_MAX_LOG_ODDS = 8
 
 
 class Record(NamedTuple):
@@ -48,25 +48,35 @@ def read_paths(saved: Sequence[Sequence[Sequence]]) -> list[Path]:
 def features_of(question: Question, earlier: Sequence[Decision], decision: Decision) -> tuple[float, ...]:
     """Returns what the agent can know of its draft without the gold answer."""
     assert decision.fork
-    answer, search, abstain = (max(share, _LEAST_PROBABILITY) for share in decision.fork.probabilities)
-    preference = (math.log(answer / (search + abstain)) / 2, math.log(search / abstain) / 2, search)
+    preference = (np.clip(decision.fork.log_odds, -_MAX_LOG_ODDS, _MAX_LOG_ODDS) / 2,)
 
-    thought, written = (sum(spans[-1].logprobs) for spans in (decision.spans, decision.draft.spans))
-    probability = (math.exp(thought + written), math.log1p(max(0.0, -thought - written)), math.exp(written))
+    draft = decision.draft.outcome.answer or ""
+    before = earlier[-1] if earlier else None
+    repeated = before is not None and normalize(before.draft.outcome.answer or "") == normalize(draft)
+    logprob, written = _logprob(decision), sum(decision.draft.spans[-1].logprobs)
+    # A draft that is only copied from the last one is as good as that was, however sure the copying is.
+    inherited = math.exp(_logprob(before)) if before and repeated else 0.0
+    probability = (math.exp(logprob), math.log1p(max(0.0, -logprob)), math.exp(written), inherited)
 
-    draft = decision.draft.outcome.answer
     passages = [f"{p.title} {p.text}" for search in decision.draft.searches for p in search.passages]
-    support = [passage for passage in passages if holds_answer(passage, draft)]
-    repeated = bool(earlier) and normalize(earlier[-1].draft.outcome.answer or "") == normalize(draft or "")
-    evidence = (bool(support), _coverage(question.text, support), _coverage(question.text, passages), repeated)
+    support = [_words(passage) for passage in passages if holds_answer(passage, draft)]
+    asked, names = _words(question.text), _words(" ".join(w for w in question.text.split()[1:] if not w.islower()))
+    covered = max((_letters(asked & words) for words in support), default=0) / max(1, _letters(asked))
+    evidence = (bool(support), covered, any(names <= words for words in support), repeated)
     return tuple(round(float(value), 4) for value in (*preference, *probability, *evidence))
 
 
-def _coverage(question: str, passages: Sequence[str]) -> float:
-    """Returns the largest share of the question's letters whose words are in one passage."""
-    words = set(normalize(question).split())
-    found = max((sum(map(len, words.intersection(normalize(text).split()))) for text in passages), default=0)
-    return found / max(1, sum(map(len, words)))
+def _logprob(decision: Decision) -> float:
+    """Returns that of the thought and the drafted answer together, since either may be where the answer is chosen."""
+    return sum(decision.spans[-1].logprobs) + sum(decision.draft.spans[-1].logprobs)
+
+
+def _words(text: str) -> set[str]:
+    return set(normalize(text).split())
+
+
+def _letters(words: set[str]) -> int:
+    return sum(map(len, words))
 
 
 class Critic:

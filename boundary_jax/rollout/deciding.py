@@ -8,7 +8,6 @@ All three branches continue one state, so the engine computes their prefix once.
 """
 
 import itertools
-import math
 import random
 from dataclasses import replace
 
@@ -86,11 +85,10 @@ def _fork(episode: Episode, state: State, answer_opening: str) -> Player[Fork]:
     lead = tuple(
         token for token, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], zip(answer, search, strict=False))
     )
-    options = (answer[len(lead)], search[len(lead)], episode.env.tokenizer.end_of_turn)
+    options = answer[len(lead)], search[len(lead)]
     request = episode.request(state, _FORK, stop=())
     completion: Completion = yield replace(request, tokens=request.tokens + lead, max_new_tokens=1, watch=options)
-    weights = [math.exp(logprob - max(completion.watched)) for logprob in completion.watched]
-    return Fork(lead, options, tuple(weight / sum(weights) for weight in weights))
+    return Fork(lead, *options, completion.watched[0] - completion.watched[1])
 
 
 def _abstention(episode: Episode, state: State) -> Trajectory:

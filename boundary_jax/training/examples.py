@@ -11,7 +11,7 @@ import numpy as np
 from boundary_jax.rewards.method import Signal, Target
 from boundary_jax.training.loss import LossSettings
 from boundary_jax.training.packing import Example, example_of
-from boundary_jax.trajectory import Author, Group, Question, Span, Tokens, Trajectory
+from boundary_jax.trajectory import Action, Author, Group, Question, Span, Tokens, Trajectory
 
 PromptOf = Callable[[Question, bool], Tokens]
 Part = Sequence[tuple[Group, Signal]]
@@ -106,14 +106,16 @@ def _example_under(group: Group, target: Target, prompt_of: PromptOf) -> Example
 
 
 def _chosen(part: Part) -> list[Example]:
-    """Each choice adds the cross-entropy of its action's token at the decision's fork."""
+    """Each choice adds a cross-entropy at its fork. Where abstaining was best, the policy learns not to answer."""
     choices = [(group.trajectories[choice.rollout], choice) for group, signal in part for choice in signal.choices]
     examples = []
     for trajectory, choice in choices:
         decision = trajectory.decisions[choice.decision]
         if choice.weight and decision.fork:
             context = (*trajectory.prompt, *(t for span in decision.spans for t in span.tokens), *decision.fork.lead)
-            token = Span(Author.POLICY, "", (decision.fork.options[choice.action],))
+            token = Span(
+                Author.POLICY, "", (decision.fork.answer if choice.action is Action.ANSWER else decision.fork.search,)
+            )
             example = example_of(context, [token], sampled=False)
             examples.append(replace(example, supervised_weight=choice.weight / len(choices)))
     return examples

@@ -1,0 +1,17 @@
+"""A setting of the C library's allocator, for a process that this package owns."""
+
+import ctypes
+import platform
+
+_TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8  # From glibc's malloc.h.
+
+
+def keep_freed_memory() -> None:
+    """Has glibc reuse large blocks. It must be called before JAX starts its threads.
+
+    On a CPU, XLA allocates its scratch memory anew for every call. By default glibc maps each such block and unmaps it
+    again, so every page of it faults each time. Only the main arena can hold large blocks, hence the single arena.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        for option, value in ((_ARENA_MAX, 1), (_MMAP_MAX, 0), (_TRIM_THRESHOLD, 2**31 - 1)):
+            ctypes.CDLL(None).mallopt(option, value)
