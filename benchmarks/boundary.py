@@ -71,7 +71,7 @@ def ask(agent: SearchAgent, questions: Sequence[Question]) -> list[Answer]:
 
 
 def ask_again(agent: SearchAgent, questions: Sequence[Question], asked: Sequence[Answer]) -> list[Answer]:
-    """Returns the answers under other costs. Decoding is greedy, so only those that meet another decision can change."""
+    """Returns the answers under other costs. Decoding is greedy, so only a changed decision can change one."""
 
     def changes(question: Question, decisions: Sequence[Decision]) -> bool:
         again = (

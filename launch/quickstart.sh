@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # usage: launch/quickstart.sh [FLAG OF sweep ...]
 #
-# Installs the project in .venv, trains plain GRPO and the joint method from one start on a generated world, and
+# Installs the project in .venv, trains plain GRPO and `counterfactual` from one start on a generated world, and
 # prints them side by side. It downloads no model or data. VENV names another environment, PYTHON its interpreter.
 set -euo pipefail
 # shellcheck source=launch/common.sh
@@ -14,9 +14,10 @@ if [ ! -x "$venv/bin/boundary-jax" ]; then
   echo "Installing in $venv."
   "$launch/install_trainer.sh" "$venv" cpu
 fi
-"$venv/bin/boundary-jax" sweep --configs=grpo,joint --seeds=0 --examples --output="$output" "$@"
-"$venv/bin/boundary-jax" report "$output"/{grpo,joint}/seed0 --output="$output/report.html"
+"$venv/bin/boundary-jax" sweep --configs=grpo,counterfactual --seeds=0 --examples --output="$output" "$@"
+"$venv/bin/boundary-jax" report "$output"/{grpo,counterfactual}/seed0 --output="$output/report.html"
 
-question=$(sed -n '1s/.*"question": "\([^"]*\)".*/\1/p' "$output/joint/seed0/world/test.jsonl")
+ours=$output/counterfactual/seed0
+question=$(sed -n '1s/.*"question": "\([^"]*\)".*/\1/p' "$ours/world/test.jsonl")
 printf '\nAsk it yourself. %s lists more questions.\n\n  %s ask --workdir=%s "%s"\n' \
-  "$output/joint/seed0/world/test.jsonl" "$venv/bin/boundary-jax" "$output/joint/seed0" "$question"
+  "$ours/world/test.jsonl" "$venv/bin/boundary-jax" "$ours" "$question"

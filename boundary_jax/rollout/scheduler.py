@@ -43,10 +43,10 @@ class Scheduler:
         return len(self._waiting) + len(self._live)
 
     def add(self, task: Task, sampling: Sampling, decider: Decider | None = None) -> int:
-        """Returns the rollout's name. A task with a forced opening has had its decision made, and needs no decider."""
+        """Returns the rollout's name. A task that branches from a prefix or an opening plays on without the decider."""
         episode = Episode(self._env, task, sampling, next(self._names))
         self._waiting[episode.rollout] = (
-            play_deciding(episode, decider) if decider and not task.opening else episode.play()
+            play_deciding(episode, decider) if decider and not (task.prefix or task.opening) else episode.play()
         )
         return episode.rollout
 

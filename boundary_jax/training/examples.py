@@ -8,6 +8,7 @@ from statistics import fmean
 
 import numpy as np
 
+from boundary_jax.errors import InputError
 from boundary_jax.rewards.method import Signal, Target
 from boundary_jax.training.loss import LossSettings
 from boundary_jax.training.packing import Example, example_of
@@ -31,7 +32,7 @@ def minibatches(
         parts.setdefault(group.index // questions_per_update, []).append((group, signal))
     batches, rng = [], random.Random(seed)
     for _, part in sorted(parts.items()):
-        examples = _reinforced(part, loss, rng) + _imitated(part, loss, prompt_of) + _chosen(part)
+        examples = _reinforced(part, loss, rng) + _imitated(part, loss, prompt_of) + _chosen(part, loss)
         if not examples:  # One span with no weight still measures the sampler's gap.
             group = part[0][0]
             probe = group.trajectories[0]
@@ -105,9 +106,11 @@ def _example_under(group: Group, target: Target, prompt_of: PromptOf) -> Example
     return example_of(prompt, trajectory.spans, sampled=same_prompt and not group.frozen)
 
 
-def _chosen(part: Part) -> list[Example]:
+def _chosen(part: Part, loss: LossSettings) -> list[Example]:
     """Each choice adds a cross-entropy at its fork. Where abstaining was best, the policy learns not to answer."""
     choices = [(group.trajectories[choice.rollout], choice) for group, signal in part for choice in signal.choices]
+    if choices and loss.dpo_beta:
+        raise InputError("loss.dpo_beta needs pairs of rollouts, and this method teaches single decisions")
     examples = []
     for trajectory, choice in choices:
         decision = trajectory.decisions[choice.decision]
