@@ -122,6 +122,7 @@ class Fork:
     answer: int
     search: int
     log_odds: float  # The policy's own, of answering.
+    temperature: float  # At which those, and the log-probs of the thought and the draft, were taken.
 
 
 @dataclass(frozen=True)
@@ -142,6 +143,10 @@ class Decision:
 
 
 class Decider(Protocol):
+    @property
+    def temperature(self) -> float | None:
+        """The temperature at which it needs its log-probs, if it needs any."""
+
     def decide(self, question: Question, earlier: Sequence[Decision], decision: Decision) -> Decision:
         """Returns the decision with its action and estimates. `earlier` are those on the way to it."""
 

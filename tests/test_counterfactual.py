@@ -94,6 +94,7 @@ class Scripted:
 
     actions: list
     explore: bool = True
+    temperature = None
 
     def decide(self, question, earlier, decision):
         action = self.actions[len(earlier)]
@@ -262,11 +263,11 @@ def test_a_run_and_its_export_decide_alike_and_take_other_costs(project, unbroke
         hasty = boundary_jax.load(source, corpus | {"method.wrong_cost": 0.0, "method.search_cost": 1.0})
         assert all(answer.abstained for answer in careful)
         assert not any(answer.abstained or answer.searches for answer in hasty.ask_all(questions))
-    with pytest.raises(InputError, match="temperature of 0 or 1"):
+    with pytest.raises(InputError, match="temperature of its training, 0.5"):
         agents[0].ask_all(questions, Sampling(0.7))
 
     saved = json.loads((path := tmp_path / "export/agent.json").read_text())
-    saved[DECISIONS][0][0][0].pop()
+    saved[DECISIONS]["paths"][0][0][0].pop()
     path.write_text(json.dumps(saved))
     with pytest.raises(InputError, match=r"agent\.json is damaged"):
         load_config(str(tmp_path / "export"))

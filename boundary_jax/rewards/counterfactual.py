@@ -27,6 +27,7 @@ class CriticDecider:
     """It takes the action that the critic values most. With `explore` set, it has other searches played out too."""
 
     critic: Critic
+    temperature: float | None
     explore: float | None = None
 
     def decide(self, question: Question, earlier: Sequence[Decision], decision: Decision) -> Decision:
@@ -51,8 +52,8 @@ class Counterfactual(Method):
     """The branches teach a critic what each action earns, and the policy which is best and how to do each well."""
 
     group_size: int = 2  # Paths for each question.
-    wrong_cost: float = 1.0
-    search_cost: float = 0.2
+    wrong_cost: float = 0.5
+    search_cost: float = 0.15
     explore: float = 0.2  # The chance of playing out a further search after a right draft.
     decision_weight: float = 0.02
     span_weight: float = 1.0
@@ -71,13 +72,13 @@ class Counterfactual(Method):
         return score - self.search_cost * outcome.searches
 
     def initial_state(self) -> State:
-        return {**super().initial_state(), DECISIONS: []}
+        return {**super().initial_state(), DECISIONS: {}}
 
     def decider(self, state: State, training: bool = False) -> Decider | None:
-        if not (state[DECISIONS] or training):
+        if not ((saved := state[DECISIONS]) or training):
             return None
-        critic = Critic(read_paths(state[DECISIONS]), self.wrong_cost, self.search_cost, self.signals)
-        return CriticDecider(critic, self.explore if training else None)
+        critic = Critic(read_paths(saved) if saved else [], self.wrong_cost, self.search_cost, self.signals)
+        return CriticDecider(critic, saved.get("temperature"), self.explore if training else None)
 
     def remember(self, state: State, groups: Sequence[Group]) -> State:
         paths = [
@@ -85,7 +86,11 @@ class Counterfactual(Method):
             for group in groups
             for t in group.trajectories
         ]
-        return {**state, DECISIONS: [*state[DECISIONS], *paths][-self.window :]}
+        forks = (d.fork for group in groups for t in group.trajectories for d in t.decisions)
+        if (fork := next(filter(None, forks), None)) is None:
+            return state
+        paths = [*state[DECISIONS].get("paths", ()), *paths][-self.window :]
+        return {**state, DECISIONS: {"temperature": fork.temperature, "paths": paths}}
 
     def earnings(self, trajectory: Trajectory, golds: Sequence[str]) -> list[dict[Action, float]]:
         """Returns what each branch of each decision earned from there on. After a search, the best branch counts."""

@@ -5,8 +5,8 @@ costs, so other costs need only another fit, and no more training.
 """
 
 import math
-from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float
@@ -33,9 +33,11 @@ class Record(NamedTuple):
 Path = Sequence[Record]
 
 
-def read_paths(saved: Sequence[Sequence[Sequence]]) -> list[Path]:
-    """Returns the paths that were saved as JSON, or raises a ValueError or TypeError if they are not such."""
-    paths = [[Record(*record) for record in path] for path in saved]
+def read_paths(saved: Mapping[str, Any]) -> list[Path]:
+    """Returns the paths that were saved as JSON, or raises a ValueError, KeyError or TypeError if they are not such."""
+    paths = [[Record(*record) for record in path] for path in saved["paths"]]
+    if not saved["temperature"] > 0:
+        raise ValueError("the decisions' temperature is not above 0")
     for path in paths:
         for record in path:
             if len(record.features) not in (0, sum(SIGNALS.values())) or not all(map(math.isfinite, record.features)):

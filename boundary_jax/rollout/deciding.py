@@ -13,7 +13,7 @@ from dataclasses import replace
 
 from boundary_jax.errors import InputError
 from boundary_jax.protocol import ABSTENTION
-from boundary_jax.rollout.engine import Completion
+from boundary_jax.rollout.engine import Completion, Sampling
 from boundary_jax.rollout.episode import STOPS, Episode, Player, State
 from boundary_jax.trajectory import Action, Author, Decider, Decision, Ending, Fork, Span, Trajectory
 
@@ -23,11 +23,7 @@ _THOUGHT, _FORK, _DRAFT, _QUERY = range(1, 5)  # The parts of a turn, each with 
 
 def play_deciding(episode: Episode, decider: Decider) -> Player[Trajectory]:
     """Returns the rollout that the decider chose. Its `decisions` go on along any search that was only explored."""
-    if episode.sampling.temperature not in (0, 1) or episode.sampling.repetition_penalty != 1:
-        raise InputError(
-            "this agent judges a draft by its probability, which needs a temperature of 0 or 1 "
-            "and a repetition penalty of 1"
-        )
+    episode = replace(episode, sampling=_matched(episode.sampling, decider.temperature))
     task, state = episode.task, episode.start()
     rng, decisions, chosen = random.Random(repr(task.seed)), list[Decision](), None
     while True:
@@ -49,6 +45,19 @@ def play_deciding(episode: Episode, decider: Decider) -> Player[Trajectory]:
             assert chosen, "a decider that chooses to search must give that search a chance of 1"
             return replace(chosen, decisions=tuple(decisions))
         state = yield from episode.search(searching)
+
+
+def _matched(sampling: Sampling, temperature: float | None) -> Sampling:
+    """Returns a sampling that draws the same tokens, and gives their log-probs at `temperature`."""
+    if temperature is None:
+        return sampling
+    if sampling.temperature not in (0, temperature) or sampling.repetition_penalty != 1:
+        raise InputError(
+            "this agent judges a draft by its probability, so it must decode greedily or at the temperature "
+            f"of its training, {temperature:g}, and with no repetition penalty"
+        )
+    # With top_k=1, SGLang would leave the temperature out of its log-probs.
+    return sampling if sampling.temperature else Sampling(temperature, top_p=1e-6, top_k=2)
 
 
 def _think(episode: Episode, state: State) -> Player[State]:
@@ -88,7 +97,7 @@ def _fork(episode: Episode, state: State, answer_opening: str) -> Player[Fork]:
     options = answer[len(lead)], search[len(lead)]
     request = episode.request(state, _FORK, stop=())
     completion: Completion = yield replace(request, tokens=request.tokens + lead, max_new_tokens=1, watch=options)
-    return Fork(lead, *options, completion.watched[0] - completion.watched[1])
+    return Fork(lead, *options, completion.watched[0] - completion.watched[1], episode.sampling.temperature or 1.0)
 
 
 def _abstention(episode: Episode, state: State) -> Trajectory:

@@ -8,6 +8,7 @@ import itertools
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from boundary_jax.errors import InputError
 from boundary_jax.protocol import ABSTENTION, SEARCH_END
@@ -19,8 +20,10 @@ from boundary_jax.trajectory import Author, Question, Span, Tokens
 _NO_SEARCH_PROMPT = 0.08
 _SEARCHES = (0.2, 0.72, 0.08)  # The chance of none, one and two. Reading is the hard skill, so most practise it.
 _ABSTAINS = 0.12
-# The first draft is otherwise a similar question's answer. Were it always right, copying it would replace reading.
-_RIGHT_DRAFT = 0.5
+# A model that is often shown to keep its draft stops reading. So most first drafts are a similar question's answer,
+# and most demonstrations take a question whose search finds the right one.
+_RIGHT_DRAFT = 0.25
+_MUST_FIND = 0.7
 _NEIGHBOURS = 8
 
 
@@ -31,41 +34,52 @@ class Demonstration:
     spans: tuple[Span, ...]
 
 
+class _Script(NamedTuple):
+    """What a demonstration will do. It is drawn before its question is."""
+
+    search_enabled: bool
+    searches: int
+    abstains: bool
+    right_draft: bool
+    must_find: bool
+
+
 def demonstrations(
     questions: Sequence[Question], envs: Sequence[Environment], retriever: Retriever, count: int, seed: int
 ) -> list[Demonstration]:
     """They take the environments in turn. A question recurs only when all have been tried."""
     rng, is_plain = random.Random(seed), envs[0].tokenizer.is_plain
     usable = sorted((q for q in questions if q.golds and all(map(is_plain, (q.text, *q.golds)))), key=lambda q: q.text)
+    if count and not usable:
+        raise InputError("the warm start has nothing to demonstrate: no training question has a gold in plain text")
     supply, written = itertools.cycle(rng.sample(range(len(usable)), len(usable))), []
     for env in itertools.islice(itertools.cycle(envs), count):
+        script = _draw_script(rng, env.max_searches)
         tries = (
-            _write(usable[n], usable[max(0, n - _NEIGHBOURS) : n + _NEIGHBOURS], env, retriever, rng)
+            _write(script, usable[n], rng.choice(usable[max(0, n - _NEIGHBOURS) : n + _NEIGHBOURS]), env, retriever)
             for n in itertools.islice(supply, len(usable))
         )
         if (demonstration := next(filter(None, tries), None)) is None:
             raise InputError(
-                "the warm start has nothing to demonstrate: no training question has a gold answer "
-                "in plain text that fits the rollout's token limits"
+                "the warm start cannot demonstrate reading: for no training question does "
+                "retrieval.corpus return a gold answer in a rollout within the token limits"
             )
         written.append(demonstration)
-    results = [(span, shown.question) for shown in written for span in shown.spans if span.search]
-    if results and not any(_gold_in(*result) for result in results):
-        raise InputError(
-            f"the warm start cannot demonstrate reading: none of {len(results)} searches of retrieval.corpus "
-            "for a training question returned its gold answer"
-        )
     return written
 
 
+def _draw_script(rng: random.Random, max_searches: int) -> _Script:
+    enabled = rng.random() >= _NO_SEARCH_PROMPT
+    searches = min(rng.choices(range(len(_SEARCHES)), _SEARCHES)[0], max_searches) * enabled
+    abstains, right_draft, must_find = (rng.random() < chance for chance in (_ABSTAINS, _RIGHT_DRAFT, _MUST_FIND))
+    return _Script(enabled, searches, abstains and enabled, right_draft, must_find and searches > 0)
+
+
 def _write(
-    question: Question, similar: Sequence[Question], env: Environment, retriever: Retriever, rng: random.Random
+    script: _Script, question: Question, similar: Question, env: Environment, retriever: Retriever
 ) -> Demonstration | None:
-    """Returns None if the policy could not validly write the rollout."""
-    search_enabled, words = rng.random() >= _NO_SEARCH_PROMPT, question.text.split()
-    searches = min(rng.choices(range(len(_SEARCHES)), _SEARCHES)[0], env.max_searches) * search_enabled
-    abstains = search_enabled and rng.random() < _ABSTAINS
-    draft = (question if rng.random() < _RIGHT_DRAFT else rng.choice(similar)).golds[0]
+    """Returns None if the question does not suit the script, or the policy could not validly write the rollout."""
+    draft, words = (question if script.right_draft else similar).golds[0], question.text.split()
     spans: list[Span] = []
     turn_lengths = []
 
@@ -77,16 +91,17 @@ def _write(
         turn_lengths.append(sum(len(span.tokens) for span in turn))
         spans.extend(turn)
 
-    for query in (question.text, " ".join(words[len(words) // 3 :]))[:searches]:
+    for query in (question.text, " ".join(words[len(words) // 3 :]))[: script.searches]:
         write_turn(f"<search>{query}{SEARCH_END}")
         spans.append(env.result(retriever.search([query], env.top_k)[0], query))
         draft = _gold_in(spans[-1], question) or draft
-    write_turn(env.protocol.write_answer(ABSTENTION if abstains else draft), (env.tokenizer.end_of_turn,))
+    write_turn(env.protocol.write_answer(ABSTENTION if script.abstains else draft), (env.tokenizer.end_of_turn,))
 
     fits = max(turn_lengths) <= env.max_turn_tokens and sum(len(s.tokens) for s in spans) <= env.max_response_tokens
-    if not (fits and env.protocol.parse(spans).valid):
+    missed = script.must_find and not any(_gold_in(span, question) for span in spans)
+    if missed or not (fits and env.protocol.parse(spans).valid):
         return None
-    return Demonstration(question, env.prompt(question, search_enabled), tuple(spans))
+    return Demonstration(question, env.prompt(question, script.search_enabled), tuple(spans))
 
 
 def _gold_in(result: Span, question: Question) -> str | None:
