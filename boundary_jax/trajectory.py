@@ -116,11 +116,13 @@ class Action(enum.IntEnum):
 
 @dataclass(frozen=True)
 class Fork:
-    """After a thought, one token tells the actions apart. Ending the turn there stands for abstaining."""
+    """After a thought, one token tells whether the policy goes on to answer or to search."""
 
-    lead: Tokens  # What all the actions write before it, such as `<`.
-    options: Tokens  # The token of each `Action`.
-    probabilities: tuple[float, ...]  # The policy's, among those three.
+    lead: Tokens  # What both write before it, such as `<`.
+    answer: int
+    search: int
+    log_odds: float  # The policy's own, of answering.
+    temperature: float  # At which those, and the log-probs of the thought and the draft, were taken.
 
 
 @dataclass(frozen=True)
@@ -141,6 +143,10 @@ class Decision:
 
 
 class Decider(Protocol):
+    @property
+    def temperature(self) -> float | None:
+        """The temperature at which it needs its log-probs, if it needs any."""
+
     def decide(self, question: Question, earlier: Sequence[Decision], decision: Decision) -> Decision:
         """Returns the decision with its action and estimates. `earlier` are those on the way to it."""
 

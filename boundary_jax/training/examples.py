@@ -8,10 +8,11 @@ from statistics import fmean
 
 import numpy as np
 
+from boundary_jax.errors import InputError
 from boundary_jax.rewards.method import Signal, Target
 from boundary_jax.training.loss import LossSettings
 from boundary_jax.training.packing import Example, example_of
-from boundary_jax.trajectory import Author, Group, Question, Span, Tokens, Trajectory
+from boundary_jax.trajectory import Action, Author, Group, Question, Span, Tokens, Trajectory
 
 PromptOf = Callable[[Question, bool], Tokens]
 Part = Sequence[tuple[Group, Signal]]
@@ -31,7 +32,7 @@ def minibatches(
         parts.setdefault(group.index // questions_per_update, []).append((group, signal))
     batches, rng = [], random.Random(seed)
     for _, part in sorted(parts.items()):
-        examples = _reinforced(part, loss, rng) + _imitated(part, loss, prompt_of) + _chosen(part)
+        examples = _reinforced(part, loss, rng) + _imitated(part, loss, prompt_of) + _chosen(part, loss)
         if not examples:  # One span with no weight still measures the sampler's gap.
             group = part[0][0]
             probe = group.trajectories[0]
@@ -105,15 +106,19 @@ def _example_under(group: Group, target: Target, prompt_of: PromptOf) -> Example
     return example_of(prompt, trajectory.spans, sampled=same_prompt and not group.frozen)
 
 
-def _chosen(part: Part) -> list[Example]:
-    """Each choice adds the cross-entropy of its action's token at the decision's fork."""
+def _chosen(part: Part, loss: LossSettings) -> list[Example]:
+    """Each choice adds a cross-entropy at its fork. Where abstaining was best, the policy learns not to answer."""
     choices = [(group.trajectories[choice.rollout], choice) for group, signal in part for choice in signal.choices]
+    if choices and loss.dpo_beta:
+        raise InputError("loss.dpo_beta needs pairs of rollouts, and this method teaches single decisions")
     examples = []
     for trajectory, choice in choices:
         decision = trajectory.decisions[choice.decision]
         if choice.weight and decision.fork:
             context = (*trajectory.prompt, *(t for span in decision.spans for t in span.tokens), *decision.fork.lead)
-            token = Span(Author.POLICY, "", (decision.fork.options[choice.action],))
+            token = Span(
+                Author.POLICY, "", (decision.fork.answer if choice.action is Action.ANSWER else decision.fork.search,)
+            )
             example = example_of(context, [token], sampled=False)
             examples.append(replace(example, supervised_weight=choice.weight / len(choices)))
     return examples
