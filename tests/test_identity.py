@@ -164,7 +164,8 @@ def test_an_evaluation_covers_the_critic_and_its_costs_and_no_export_can_be_trai
     ):
         assert expected(*flags, "--config.method.wrong_cost=0") != (usual := expected(*flags))
         saved = json.loads(state.read_text())
-        saved["decisions"] = [[[features, True, chance] for features, _, chance in p] for p in saved["decisions"]]
+        for path in saved["decisions"]["paths"]:
+            path[:] = [[features, True, chance] for features, _, chance in path]
         state.write_text(json.dumps(saved))
         assert expected(*flags) != usual
         assert "the method's state differs" in capsys.readouterr().err
