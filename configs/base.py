@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 import typing
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from ml_collections import ConfigDict
 from ml_collections.config_dict import placeholder
@@ -128,7 +128,7 @@ def choose_variant(config: ConfigDict, variant: str | None, backbones: Sequence[
     variant = variant or backbones[0]
     shrinkers = {"lora": _lora, "small": _small, "world": _world}
     if variant in shrinkers:
-        _shrink(config, shrinkers[variant])
+        shrinkers[variant](config)
     elif variant in backbones:
         config.model.name = BACKBONES[variant]
         if variant == "qwen2.5-14b":
@@ -138,16 +138,10 @@ def choose_variant(config: ConfigDict, variant: str | None, backbones: Sequence[
     return config.lock()
 
 
-def _shrink(config: ConfigDict, shrinker: Callable[[ConfigDict], None]) -> None:
-    """The shrinker does not see a user's own fields, which may mean something else under a name that it knows."""
-    names = _USERS_FIELDS.get(config.method.get("path"), set()) & set(config.method)
-    own = {name: config.method.get_ref(name) for name in names}
-    with config.unlocked():
-        for name in own:
-            del config.method[name]
-        shrinker(config)
-        for name, reference in own.items():
-            config.method[name] = reference
+def tune_method(config: ConfigDict, **values: float) -> None:
+    """Sets those of these fields that the method has. A user's own field may mean something else, and is left alone."""
+    own = _USERS_FIELDS.get(config.method.get("path"), set())
+    config.method.update({name: value for name, value in values.items() if name in config.method and name not in own})
 
 
 def _lora(config: ConfigDict) -> None:
@@ -176,8 +170,7 @@ def _small(config: ConfigDict) -> None:
     config.validation.update(every=1000, held_out=300)
     config.eval = defaults().eval
     config.checkpoint.every = 5
-    if "switch_step" in config.method:
-        config.method.switch_step = 10
+    tune_method(config, switch_step=10)
 
 
 def _world(config: ConfigDict) -> None:
@@ -197,8 +190,6 @@ def _world(config: ConfigDict) -> None:
     config.batching.update(questions_per_update=8, rows_per_device=4, head_chunk=64)
     config.validation.every = 20
     config.checkpoint.every = 50
-    config.method.group_size = 8
-    shared = {"no_search_size": 4, "probe_size": 1, "switch_step": 30, "budget": config.rollout.max_searches}
-    for field, value in shared.items():
-        if field in config.method:
-            config.method[field] = value
+    tune_method(
+        config, group_size=8, no_search_size=4, probe_size=1, switch_step=30, budget=config.rollout.max_searches
+    )

@@ -16,11 +16,11 @@ def get_config(variant: str | None = None, method: type[Method] = Counterfactual
     config.eval = base.defaults().eval  # The critic reads probabilities, which another temperature would change.
     config = base.choose_variant(config, variant, tuple(base.BACKBONES))
     if variant == "small":
-        config.steps, config.data.questions_per_step, config.method.group_size = 200, 32, 1
-        config.optimizer.learning_rate, config.method.decision_weight = 4e-4, 0.1
+        config.steps, config.data.questions_per_step, config.optimizer.learning_rate = 200, 32, 4e-4
         # The branches do the exploring, and cooler drafts are more like the greedy ones that the critic will meet.
         config.rollout.temperature = 0.5
+        base.tune_method(config, group_size=1, decision_weight=0.1)
     if variant == "world":
-        config.steps, config.method.group_size, config.optimizer.learning_rate = 90, 4, 1.5e-4
-        config.method.update(wrong_cost=1.0, search_cost=0.2)
+        config.steps, config.optimizer.learning_rate = 90, 1.5e-4  # As for `joint`, larger steps wear recall away.
+        base.tune_method(config, group_size=4, wrong_cost=1.0, search_cost=0.2)
     return config

@@ -33,6 +33,10 @@ train_and_evaluate() {
   "${command[@]}"
   "${command[@]}" --eval "${for_eval[@]}"
 }
+if [ -e "$output/table.txt" ] && [ ! -e "$output/$paper/test.json" ]; then
+  echo "$output/table.txt is not from this reproduction, which would overwrite it; choose another --output" >&2
+  exit 1
+fi
 train_and_evaluate grpo "${baseline[@]}"
 train_and_evaluate "$paper" "${method[@]}"
 [[ " ${flags[*]} " != *" --dry-run "* ]] || exit 0

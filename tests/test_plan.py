@@ -44,7 +44,7 @@ def test_the_update_compiles_on_8_devices_in_what_plan_says_and_holds_no_whole_w
     assert 0.5 < found["scratch"] / (planned["activations"] + planned["gradients"] / 2) < 1
 
 
-@pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.parametrize("preset", [*PRESETS, "counterfactual:qwen2.5-7b"])
 def test_every_preset_fits_a_node_of_h20s(preset):
     assert fits(plan(load_config(preset), H20S))
 

@@ -76,9 +76,9 @@ def engine_for(folder, *urls, wait=5.0, context=256, weights_folder=None):
     return engine
 
 
-def complete(engine, sampling=GREEDY, watch=()):
+def complete(engine, sampling=GREEDY):
     engine.reset()
-    engine.submit([Request(0, PROMPT, 4, ("</answer>",), (0,), sampling, watch=watch)])
+    engine.submit([Request(0, PROMPT, 4, ("</answer>",), (0,), sampling)])
     (reply,) = next(filter(None, iter(engine.collect, None)))
     if isinstance(reply, Failure):
         raise reply.error
@@ -140,6 +140,24 @@ def test_greedy_rollouts_equal_the_jax_engines_and_stay_on_one_server(server, pr
     assert any(trajectory.outcome.searches for trajectory in found)
     assert [(t.response, t.outcome, t.ending) for t in found] == [(t.response, t.outcome, t.ending) for t in expected]
     assert {tuple(names) for names in seen.values()} == {("first",), ("second",)}
+
+
+def test_a_deciding_agent_branches_and_estimates_as_on_the_jax_engine(server, project, warm, tmp_path):
+    flags = [f"--config.model.name={warm.start}", "--config.warm_start.demonstrations=0", "--config.steps=2"]
+    assert train(project, tmp_path, *flags, "--config.rollout.cache_dtype=float32", method="counterfactual") == 0
+    folder, questions = RunFolder(tmp_path), read_questions(project / "questions.jsonl")[:8]
+    tasks, config = [Task(question, True, (0,)) for question in questions], folder.config()
+    config.method.search_cost = 0.0
+    expected = load_agent(config, folder)[0].run(tasks, GREEDY)
+    tasks += [Task(questions[0], True, (1,), expected[0].decisions[0].spans, "<search>")]
+    expected += load_agent(config, folder)[0].run(tasks[-1:], GREEDY)
+
+    config.rollout.update(engine="sglang", urls=(server.url,))
+    found = load_agent(config, folder)[0].run(tasks, GREEDY)
+    assert [(t.response, t.outcome) for t in found] == [(t.response, t.outcome) for t in expected]
+    assert found[-1].outcome.searches > 0
+    features = ([decision.features for rollout in side for decision in rollout.decisions] for side in (found, expected))
+    np.testing.assert_allclose(*features, atol=2e-3)  # Both at the temperature of training, though they are greedy.
 
 
 def test_pitfall_21_a_cached_prompt_gets_the_new_weights(server, project, other, tmp_path):

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from absl import flags
 
+from boundary_jax.allocator import keep_freed_memory
 from boundary_jax.errors import DivergenceError, InputError
 from boundary_jax.urls import hide_keys_in
 
@@ -28,11 +29,14 @@ _COMMANDS = {
     "plan": "Show the memory that a config needs on each device",
     "prepare": "Download a config's model, questions, corpus and index, to run offline",
 }
+_COMPUTING = {"train", "eval"}
 _HELP = {"--help", "-h", "help"}
 
 
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that weights in shared memory are removed.
+    if _COMPUTING.intersection(sys.argv[1:2]):
+        keep_freed_memory()
     sys.exit(run(sys.argv[1:]))
 
 

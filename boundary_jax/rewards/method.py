@@ -147,7 +147,7 @@ def pair_up(groups: Sequence[Group], frozen: bool = False) -> dict[int, tuple[Gr
 
 
 def history_key(question: Question) -> str:
-    """For a method's state. Ids repeat between benchmarks, and rollouts read by `score` have no wording."""
+    """For a method's state. Ids repeat between benchmarks, and rollouts read by `score` may have no wording."""
     return hashlib.blake2b(f"{question.id}: {question.text}".encode(), digest_size=8).hexdigest()
 
 

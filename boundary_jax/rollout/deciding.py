@@ -31,7 +31,7 @@ def play_deciding(episode: Episode, decider: Decider) -> Player[Trajectory]:
         drafted = decision = yield from _draft(episode, state)
         if drafted.fork and task.search_enabled:
             decision = decider.decide(task.question, decisions, drafted)
-        searching = None
+        searching: State | None = None
         if rng.random() < decision.search_chance:
             searching = yield from episode.write_turn(episode.force(state, _SEARCH), _QUERY)
             if searching.query in (search.query for search in drafted.draft.searches):

@@ -87,7 +87,7 @@ class JaxEngine:
             # The last token is left to the decode step, which needs its logits.
             first, last = np.count_nonzero(self._cache.queued[sequence.slots[: len(slots) - 1]]), len(slots) - 1
             self._cache.queued[sequence.slots[first:last]] = True
-            self._unfilled += _cut([(sequence, first, last)], self._chunk_length)
+            self._unfilled += _cut([(sequence, int(first), last)], self._chunk_length)
 
     def cancel(self, rollout: int) -> None:
         sequences = [sequence for sequence in self._live if sequence.request.rollout == rollout]
@@ -151,7 +151,7 @@ class JaxEngine:
         by_sampling: dict[Sampling, list[_Sequence]] = {}
         for sequence in ready:
             by_sampling.setdefault(sequence.request.sampling, []).append(sequence)
-        ended = []
+        ended: list[Completion | Failure | None] = []
         for sampling, sequences in by_sampling.items():
             drawn = self._draw(logits, [row_of[sequence.last_slot] for sequence in sequences], sequences, sampling)
             ended += map(self._append, sequences, *drawn)

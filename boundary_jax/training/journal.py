@@ -35,6 +35,7 @@ class Journal:
         self._events = SummaryWriter(str(run.path / "tensorboard"), purge_step=done + 1)
         self._wandb = _start_wandb(run, config) if config.wandb.project else None
         self._bar = tqdm(total=config.steps, initial=done, desc="train", unit="step")
+        self._steps, self._token_budget = config.steps, config.token_budget
         self._row: dict[str, float] = {}
 
     @contextmanager
@@ -73,6 +74,10 @@ class Journal:
         row = self._take_row(step, {"stage": stage})
         self._run.append_metrics(row)
         self._bar.set_postfix({name: row[name] for name in _IN_BAR}, refresh=False)
+        if self._token_budget:  # The run ends at whichever limit comes first.
+            self._bar.total = min(
+                self._steps, max(step, math.ceil(step * self._token_budget / max(1, self.sampled_tokens)))
+            )
         self._bar.update()
 
     def amend_step(self, step: int, stage: int) -> None:

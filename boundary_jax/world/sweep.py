@@ -15,6 +15,7 @@ from pathlib import Path
 from ml_collections import ConfigDict
 from tqdm import tqdm
 
+from boundary_jax.allocator import keep_freed_memory
 from boundary_jax.config import check_config, make_method, pinned
 from boundary_jax.data.jsonl import write_atomically
 from boundary_jax.digests import digest, file_digest
@@ -67,6 +68,7 @@ def has_format_1(output: Path) -> bool:
 def _use_one_core() -> None:
     # The model is too small to gain from threads, and processes cannot share an accelerator's memory.
     os.environ.update(JAX_PLATFORMS="cpu", PJRT_NPROC="1", TOKENIZERS_PARALLELISM="false")
+    keep_freed_memory()
 
 
 def _run_all(pool: Executor, jobs: Sequence[Callable[[], None]], title: str) -> None:
