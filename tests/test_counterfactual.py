@@ -263,7 +263,7 @@ def test_a_run_and_its_export_decide_alike_and_take_other_costs(project, unbroke
         hasty = boundary_jax.load(source, corpus | {"method.wrong_cost": 0.0, "method.search_cost": 1.0})
         assert all(answer.abstained for answer in careful)
         assert not any(answer.abstained or answer.searches for answer in hasty.ask_all(questions))
-    with pytest.raises(InputError, match=r"temperature of its training, 0\.5"):
+    with pytest.raises(InputError, match="temperature of its training, 1,"):
         agents[0].ask_all(questions, Sampling(0.7))
 
     saved = json.loads((path := tmp_path / "export/agent.json").read_text())

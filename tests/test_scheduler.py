@@ -120,7 +120,8 @@ def test_branches_share_their_prefix_in_the_cache_the_rows_and_the_loss(trained,
     monkeypatch.setattr(
         CachedModel, "forward", lambda self, c: computed.extend(c.slots[c.slots > 0]) or forward(self, c)
     )
-    batch = batches(boundary_jax.load(trained).agent, Forking(), [QUESTION]).sample(1, {"stage": 1})
+    forking = batches(boundary_jax.load(trained).agent, Forking(), [QUESTION])
+    batch = replace(forking, sampling=Sampling(0.3)).sample(1, {"stage": 1})
     (group,) = batch.groups
     query, ends = group.trajectories[0].spans[1], [rollout.spans[3:] for rollout in group.trajectories]
     own = [sum(len(span.logprobs) for span in spans) for spans in ends]

@@ -144,6 +144,7 @@ def test_greedy_rollouts_equal_the_jax_engines_and_stay_on_one_server(server, pr
 
 def test_a_deciding_agent_branches_and_estimates_as_on_the_jax_engine(server, project, warm, tmp_path):
     flags = [f"--config.model.name={warm.start}", "--config.warm_start.demonstrations=0", "--config.steps=2"]
+    flags += ["--config.rollout.temperature=0.5"]
     assert train(project, tmp_path, *flags, "--config.rollout.cache_dtype=float32", method="counterfactual") == 0
     folder, questions = RunFolder(tmp_path), read_questions(project / "questions.jsonl")[:8]
     tasks, config = [Task(question, True, (0,)) for question in questions], folder.config()

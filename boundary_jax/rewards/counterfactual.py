@@ -52,8 +52,8 @@ class Counterfactual(Method):
     """The branches teach a critic what each action earns, and the policy which is best and how to do each well."""
 
     group_size: int = 2  # Paths for each question.
-    wrong_cost: float = 0.5
-    search_cost: float = 0.15
+    wrong_cost: float = 0.25
+    search_cost: float = 0.18
     explore: float = 0.2  # The chance of playing out a further search after a right draft.
     decision_weight: float = 0.02
     span_weight: float = 1.0

@@ -18,6 +18,7 @@ from boundary_jax.trajectory import Action, Decision, Question
 SIGNALS = {"preference": 1, "probability": 4, "evidence": 4}
 
 _RIDGE = 0.3
+_GAIN_RIDGE = 3.0
 _NEWTON_STEPS = 12
 _MAX_LOG_ODDS = 8
 
@@ -82,7 +83,7 @@ def _letters(words: set[str]) -> int:
 
 
 class Critic:
-    """Two logistic regressions give the chance that a draft is right, and what searching on would earn."""
+    """A logistic regression gives the chance that a draft is right, and a linear one what a search gains over stopping."""
 
     def __init__(self, paths: Sequence[Path], wrong_cost: float, search_cost: float, signals: Collection[str]) -> None:
         self.wrong_cost, self.search_cost = wrong_cost, search_cost
@@ -98,24 +99,27 @@ class Critic:
         for group in (depths[:1], depths[1:]):  # Before any search, and after.
             rows = [(paths[n][depth], weights[n][depth]) for depth in group for n in reached[depth]]
             inputs = self._inputs([record.features for record, _ in rows])
-            self._right.append(_fit(inputs, [record.right for record, _ in rows], [weight for _, weight in rows]))
+            self._right.append(
+                _fit_logistic(inputs, [record.right for record, _ in rows], [weight for _, weight in rows])
+            )
 
-        self._search: dict[int, np.ndarray] = {}
+        self._gain: dict[int, np.ndarray] = {}
         earned = np.full(len(paths), -wrong_cost, float)  # By each path, from the depth at hand onwards.
         for depth in reversed(depths):
             here = reached[depth]
             inputs = self._inputs([paths[n][depth].features for n in here])
             played = np.array([depth + 1 < len(paths[n]) for n in here], bool)
+            answered = np.array([1.0 if paths[n][depth].right else -wrong_cost for n in here])
+            confidence, expected = self._values(inputs, depth)
+            stopped = np.where(expected[:, Action.ANSWER] >= 0, answered, 0.0)
             if played.any():
-                targets = np.clip((earned[here][played] + wrong_cost) / (1 + wrong_cost), 0, 1)
                 onward = [weights[n][depth + 1] for n in here if depth + 1 < len(paths[n])]
-                self._search[depth] = _fit(inputs[played], targets, onward)
+                terms = self._gain_terms(inputs, confidence)[played]
+                self._gain[depth] = _fit_linear(terms, (earned[here] - stopped)[played], onward)
             expected = self._values(inputs, depth)[1]
-            expected[[not paths[n][depth].search_chance for n in here], Action.SEARCH] = -np.inf
-            real = expected.copy()
-            real[:, Action.ANSWER] = [1.0 if paths[n][depth].right else -wrong_cost for n in here]
-            real[played, Action.SEARCH] = earned[here][played] - search_cost
-            earned[here] = real[np.arange(len(here)), expected.argmax(1)]
+            searches = (expected.argmax(1) == Action.SEARCH) & [paths[n][depth].search_chance > 0 for n in here]
+            searched = np.where(played, earned[here] - search_cost, expected[:, Action.SEARCH])
+            earned[here] = np.where(searches, searched, stopped)
 
     def estimate(self, features: Sequence[float], depth: int) -> tuple[float, list[float]]:
         """Returns the chance that the draft is right, and the expected earnings of each `Action`."""
@@ -125,11 +129,19 @@ class Critic:
     def _values(
         self, inputs: Float[np.ndarray, "R features"], depth: int
     ) -> tuple[Float[np.ndarray, " R"], Float[np.ndarray, "R 3"]]:
-        """A search at a depth where none was ever played out is taken to be worthless."""
-        span, confidence = 1 + self.wrong_cost, _sigmoid(inputs @ self._right[depth > 0])
-        search = _sigmoid(inputs @ self._search[depth]) if depth in self._search else np.zeros(len(inputs))
-        values = [span * confidence - self.wrong_cost, span * search - self.wrong_cost - self.search_cost]
-        return confidence, np.stack([*values, np.zeros(len(inputs))], axis=1)
+        """A search at a depth where none was ever played out is taken to gain nothing."""
+        confidence = _sigmoid(inputs @ self._right[depth > 0])
+        answer = confidence - self.wrong_cost * (1 - confidence)
+        gain = self._gain_terms(inputs, confidence) @ self._gain[depth] if depth in self._gain else 0.0
+        search = np.minimum(np.maximum(answer, 0) + gain, 1) - self.search_cost
+        return confidence, np.stack([answer, search, np.zeros(len(inputs))], axis=1)
+
+    def _gain_terms(
+        self, inputs: Float[np.ndarray, "R features"], confidence: Float[np.ndarray, " R"]
+    ) -> Float[np.ndarray, "R terms"]:
+        """A search can gain only as much as stopping falls short of a right answer, so the features scale that."""
+        stopping = np.maximum(confidence - self.wrong_cost * (1 - confidence), 0)
+        return np.column_stack([inputs * (1 - stopping)[:, None], confidence])
 
     def _inputs(self, features: Sequence[Sequence[float]]) -> Float[np.ndarray, "R features"]:
         table = np.reshape(np.array(features, float), (len(features), len(self._used)))
@@ -140,10 +152,10 @@ def _sigmoid(logits: np.ndarray) -> np.ndarray:
     return 0.5 + 0.5 * np.tanh(logits / 2)
 
 
-def _fit(
-    inputs: Float[np.ndarray, "R features"], targets: Sequence[float] | np.ndarray, weights: Sequence[float]
+def _fit_logistic(
+    inputs: Float[np.ndarray, "R features"], targets: Sequence[float], weights: Sequence[float]
 ) -> Float[np.ndarray, " features"]:
-    """Newton's method minimises the weighted cross-entropy to targets in [0, 1], with a ridge."""
+    """Newton's method minimises the weighted cross-entropy, with a ridge."""
     coefficients, ridge = np.zeros(inputs.shape[1]), _RIDGE * np.eye(inputs.shape[1])
     weighted = inputs.T * np.array(weights, float)
     for _ in range(_NEWTON_STEPS):
@@ -151,3 +163,11 @@ def _fit(
         gradient = weighted @ (fitted - np.array(targets, float)) + ridge @ coefficients
         coefficients -= np.linalg.solve((weighted * fitted * (1 - fitted)) @ inputs + ridge, gradient)
     return coefficients
+
+
+def _fit_linear(
+    inputs: Float[np.ndarray, "R terms"], targets: Float[np.ndarray, " R"], weights: Sequence[float]
+) -> Float[np.ndarray, " terms"]:
+    """The ridge draws towards no gain, so that a search must be seen to pay."""
+    weighted = inputs.T * np.array(weights, float)
+    return np.linalg.solve(weighted @ inputs + _GAIN_RIDGE * np.eye(inputs.shape[1]), weighted @ targets)

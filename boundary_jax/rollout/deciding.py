@@ -56,8 +56,7 @@ def _matched(sampling: Sampling, temperature: float | None) -> Sampling:
             "this agent judges a draft by its probability, so it must decode greedily or at the temperature "
             f"of its training, {temperature:g}, and with no repetition penalty"
         )
-    # With top_k=1, SGLang would leave the temperature out of its log-probs.
-    return sampling if sampling.temperature else Sampling(temperature, top_p=1e-6, top_k=2)
+    return sampling if sampling.temperature else Sampling(temperature, top_k=1)
 
 
 def _think(episode: Episode, state: State) -> Player[State]:

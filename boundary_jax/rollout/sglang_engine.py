@@ -8,7 +8,7 @@ import threading
 import uuid
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import tenacity
@@ -132,6 +132,9 @@ class SglangEngine:
         if call.given_up.is_set():
             raise Unavailable("the request was cancelled")
         call.name = uuid.uuid4().hex
+        if sampling.top_k == 1 and sampling.temperature not in (0, 1):
+            # The same tokens. With top_k=1, the server would leave the temperature out of its log-probs.
+            sampling = replace(sampling, top_k=2, top_p=1e-6)
         parameters = {
             "max_new_tokens": request.max_new_tokens,
             "temperature": sampling.temperature,

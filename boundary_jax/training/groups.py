@@ -29,8 +29,6 @@ class Batch(NamedTuple):
 
 @dataclass(frozen=True)
 class Batches:
-    """Sampling is never truncated here: the update assumes that tokens came from the whole distribution."""
-
     agent: Agent
     method: Method
     questions: Sequence[Question]
@@ -38,7 +36,7 @@ class Batches:
     size: int
     rounds: int  # Above 1, DAPO's refill.
     overlong_share: float
-    temperature: float
+    sampling: Sampling
     seed: int
 
     def questions_at(self, step: int) -> list[list[Question]]:
@@ -56,7 +54,7 @@ class Batches:
                 Task(question, draw.search_enabled, (self.seed, step, n), tuple(draw.prefix), draw.opening)
                 for n, (question, draw) in enumerate(wanted, start=len(drawn))
             ]
-            drawn.extend(agent.run(tasks, Sampling(self.temperature), scheduler=scheduler))
+            drawn.extend(agent.run(tasks, self.sampling, scheduler=scheduler))
             return drawn[len(drawn) - len(tasks) :]
 
         groups: list[Group] = []
