@@ -83,7 +83,7 @@ def _letters(words: set[str]) -> int:
 
 
 class Critic:
-    """A logistic regression gives the chance that a draft is right, and a linear one what a search gains over stopping."""
+    """A logistic regression gives the chance that a draft is right, and a linear one what a search gains."""
 
     def __init__(self, paths: Sequence[Path], wrong_cost: float, search_cost: float, signals: Collection[str]) -> None:
         self.wrong_cost, self.search_cost = wrong_cost, search_cost
