@@ -18,7 +18,7 @@ from absl import app, flags, logging
 from tabulate import tabulate
 
 import boundary_jax
-from boundary_jax.allocator import keep_freed_memory
+from boundary_jax.runs.allocator import keep_freed_memory
 from boundary_jax.api import Answer, SearchAgent
 from boundary_jax.config import load_config
 from boundary_jax.data.jsonl import read_records, write_records

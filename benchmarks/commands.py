@@ -15,7 +15,7 @@ from tabulate import tabulate
 
 from boundary_jax.data.corpus import read_passages
 from boundary_jax.data.jsonl import read_records, write_records
-from boundary_jax.run_folder import RunFolder
+from boundary_jax.runs.folder import RunFolder
 
 QUESTIONS = flags.DEFINE_string("questions", None, "A JSON Lines file.", required=True)
 CORPUS = flags.DEFINE_string("corpus", None, "A corpus.", required=True)

@@ -10,7 +10,7 @@ import time
 import psutil
 from tabulate import tabulate
 
-from boundary_jax.run_folder import RunFolder
+from boundary_jax.runs.folder import RunFolder
 
 _READINGS = 8
 

@@ -14,7 +14,7 @@ from boundary_jax.model.decoder import Decoder, ModelSpec
 from boundary_jax.model.fused_attention import choose_attention
 from boundary_jax.model.sharding import make_mesh, replicated
 from boundary_jax.model.weights import weights_of
-from boundary_jax.rollout.cached_model import CachedModel, Chunks
+from boundary_jax.engines.cached_model import CachedModel, Chunks
 from boundary_jax.training.loss import LossSettings
 from boundary_jax.training.packing import Example
 from boundary_jax.training.update import Trainer, UpdateSettings

@@ -72,12 +72,12 @@ def measure_boundary_jax() -> None:
     from boundary_jax.model.architecture import read_architecture
     from boundary_jax.model.decoder import ModelSpec
     from boundary_jax.model.fused_attention import choose_attention
-    from boundary_jax.model.products import product
+    from boundary_jax.model.matmul import product
     from boundary_jax.model.sharding import make_mesh
     from boundary_jax.model.weights import sharded_shapes
-    from boundary_jax.rollout.cached_model import BLOCK, CachedModel, Chunks
-    from boundary_jax.rollout.engine import Sampling
-    from boundary_jax.rollout.sampling import sample
+    from boundary_jax.engines.cached_model import BLOCK, CachedModel, Chunks
+    from boundary_jax.engines.engine import Sampling
+    from boundary_jax.engines.sampling import sample
     from boundary_jax.training.loss import LossSettings
     from boundary_jax.training.packing import Example
     from boundary_jax.training.update import Trainer, UpdateSettings

@@ -17,8 +17,8 @@ from boundary_jax.analysis.intervals import over_seeds
 from boundary_jax.config import make_method
 from boundary_jax.data.jsonl import read_records
 from boundary_jax.rewards.joint import Joint
-from boundary_jax.run_folder import RunFolder
-from boundary_jax.training.groups import sample_groups
+from boundary_jax.runs.folder import RunFolder
+from boundary_jax.rollout.collector import sample_groups
 from boundary_jax.trajectory import Outcome, Question, Trajectory
 
 

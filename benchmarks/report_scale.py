@@ -17,7 +17,7 @@ from playwright.sync_api import sync_playwright
 
 from boundary_jax.analysis.report import write_report
 from boundary_jax.data.jsonl import read_records, write_records
-from boundary_jax.run_folder import RunFolder
+from boundary_jax.runs.folder import RunFolder
 
 WORKDIR = flags.DEFINE_string("workdir", None, "A finished run.", required=True)
 STEPS = flags.DEFINE_integer("steps", 1000, "Of the long run.")

@@ -10,14 +10,14 @@ import jax
 from ml_collections import ConfigDict
 
 from boundary_jax.config import check_config, for_reading, load_config, pinned, with_overrides
-from boundary_jax.deployment import load_agent
+from boundary_jax.runs.agents import load_agent
 from boundary_jax.errors import InputError
 from boundary_jax.retrieval.retriever import CachedRetriever, Retriever
 from boundary_jax.retrieval.tool import RetriedTool
 from boundary_jax.rollout.agent import Agent
-from boundary_jax.rollout.engine import GREEDY, Sampling
+from boundary_jax.engines.engine import GREEDY, Sampling
 from boundary_jax.rollout.episode import Task
-from boundary_jax.run_folder import RunFolder
+from boundary_jax.runs.folder import RunFolder
 from boundary_jax.training import loop
 from boundary_jax.trajectory import Passage, Question, Search, Trajectory
 

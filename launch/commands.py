@@ -12,10 +12,10 @@ from absl import flags
 from boundary_jax.cli.arguments import define_config_flag, parse_config, parse_flags, split_overrides
 from boundary_jax.config import context_tokens, pinned
 from boundary_jax.errors import InputError
-from boundary_jax.layouts import ALONE, SPARE_TOKENS
-from boundary_jax.run_folder import RunFolder
+from boundary_jax.engines.layouts import ALONE, SPARE_TOKENS
+from boundary_jax.runs.folder import RunFolder
 from boundary_jax.urls import QUERY_VARIABLE, hide_keys, is_hidden
-from boundary_jax.wiki18 import default_to_wiki18
+from boundary_jax.runs.wiki18 import default_to_wiki18
 
 from gpus import Layout, lay_out, visible_gpus
 from processes import Command

@@ -17,7 +17,7 @@ import filelock
 from absl import flags
 
 from boundary_jax.errors import InputError
-from boundary_jax.layouts import SERVER_GPUS, SHARES
+from boundary_jax.engines.layouts import SERVER_GPUS, SHARES
 from boundary_jax.urls import hide_keys_in
 
 import preflight

@@ -9,7 +9,7 @@ from pathlib import Path
 from ml_collections import ConfigDict
 
 from boundary_jax.errors import InputError
-from boundary_jax.run_folder import RunFolder
+from boundary_jax.runs.folder import RunFolder
 
 _CHECKPOINT_BYTES = 12  # For a trained parameter: float32, and Adam's two moments.
 

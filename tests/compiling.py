@@ -7,11 +7,11 @@ import sys
 import jax
 import numpy as np
 
-from boundary_jax.assembly import update_settings
+from boundary_jax.runs.assembly import update_settings
 from boundary_jax.config import load_config
 from boundary_jax.model.sharding import make_mesh, replicated, row_devices, row_sharding
 from boundary_jax.model.weights import is_adapter, sharded_shapes, trainable_shapes
-from boundary_jax.planning import planned_spec
+from boundary_jax.runs.plan import planned_spec
 from boundary_jax.training.loss import LossSettings
 from boundary_jax.training.packing import empty_rows
 from boundary_jax.training.update import TrainState, update_programs

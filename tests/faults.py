@@ -19,7 +19,7 @@ import jax
 import numpy as np
 import psutil
 
-from boundary_jax.run_folder import RunFolder
+from boundary_jax.runs.folder import RunFolder
 from boundary_jax.training.checkpoints import saved_steps
 from tests import tiny
 from tests.test_training import metrics, rollouts, weights

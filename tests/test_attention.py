@@ -11,7 +11,7 @@ from jax._src.cudnn import fused_attention_stablehlo
 from boundary_jax.model.attention import tree_attention
 from boundary_jax.model.fused_attention import choose_attention, fused_attention
 from boundary_jax.model.huggingface import declared_architecture
-from boundary_jax.model.products import product_over_rows
+from boundary_jax.model.matmul import product_over_rows
 from boundary_jax.model.sharding import make_mesh
 
 

@@ -8,7 +8,7 @@ from boundary_jax.cli import train
 from boundary_jax.cli.arguments import parse_config
 from boundary_jax.cli.main import run
 from boundary_jax.config import check_config, load_config, make_method, pinned
-from boundary_jax.training import experiment
+from boundary_jax.runs import experiment
 from tests import tiny
 
 

@@ -19,11 +19,11 @@ from boundary_jax.rewards.counterfactual import Counterfactual
 from boundary_jax.rewards.critic import SIGNALS, Critic, Record
 from boundary_jax.rewards.method import DECISIONS
 from boundary_jax.rollout.agent import Agent
-from boundary_jax.rollout.engine import GREEDY, Completion, Finish, Sampling
+from boundary_jax.engines.engine import GREEDY, Completion, Finish, Sampling
 from boundary_jax.rollout.episode import Task
-from boundary_jax.run_folder import RunFolder
+from boundary_jax.runs.folder import RunFolder
 from boundary_jax.training.examples import minibatches
-from boundary_jax.training.groups import sampled_tokens
+from boundary_jax.rollout.collector import sampled_tokens
 from boundary_jax.training.loss import LossSettings
 from boundary_jax.trajectory import Action, Author, Ending, Group, Passage, Span
 from tests import tiny

@@ -10,12 +10,12 @@ from boundary_jax.errors import DivergenceError
 from boundary_jax.model.decoder import ModelSpec
 from boundary_jax.model.huggingface import load_weights, stored_architecture
 from boundary_jax.model.sharding import make_mesh
-from boundary_jax.rollout import jax_engine
-from boundary_jax.rollout.cached_model import CachedModel
-from boundary_jax.rollout.engine import GREEDY, Finish, Request, Sampling
-from boundary_jax.rollout.jax_engine import JaxEngine
-from boundary_jax.rollout.sampling import sample
-from boundary_jax.rollout.tokenizer import Tokenizer
+from boundary_jax.engines import jax_engine
+from boundary_jax.engines.cached_model import CachedModel
+from boundary_jax.engines.engine import GREEDY, Finish, Request, Sampling
+from boundary_jax.engines.jax_engine import JaxEngine
+from boundary_jax.engines.sampling import sample
+from boundary_jax.model.tokenizer import Tokenizer
 from boundary_jax.training.loss import LossSettings
 from boundary_jax.training.packing import example_of
 from boundary_jax.training.update import Trainer, UpdateSettings

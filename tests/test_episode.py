@@ -13,9 +13,9 @@ from boundary_jax.rewards.grpo import Grpo
 from boundary_jax.rewards.method import Draw, Signal
 from boundary_jax.rewards.saas import Saas
 from boundary_jax.rollout.agent import Agent
-from boundary_jax.rollout.engine import GREEDY, Completion, Finish, Sampling
+from boundary_jax.engines.engine import GREEDY, Completion, Finish, Sampling
 from boundary_jax.rollout.episode import Task
-from boundary_jax.training.groups import Batches
+from boundary_jax.rollout.collector import Batches
 from boundary_jax.training.packing import example_of, pack
 from boundary_jax.trajectory import Author, Ending, Group, Passage, Question
 from tests import tiny

@@ -11,22 +11,22 @@ from unittest import mock
 import jax
 import pytest
 
-from boundary_jax import assembly
+from boundary_jax.runs import assembly
 from boundary_jax.cli.main import run
 from boundary_jax.config import leaves, load_config, with_overrides
 from boundary_jax.configs import base
 from boundary_jax.data.questions import read_questions
-from boundary_jax.deployment import load_agent
+from boundary_jax.runs.agents import load_agent
 from boundary_jax.errors import InputError, ServiceError
 from boundary_jax.evaluation.results import read_result
 from boundary_jax.model.sharding import make_mesh
 from boundary_jax.retrieval.index_folder import build_index
 from boundary_jax.rewards.rft import Rft
-from boundary_jax.rollout.engine import GREEDY
+from boundary_jax.engines.engine import GREEDY
 from boundary_jax.rollout.episode import Task
-from boundary_jax.run_folder import RunFolder
-from boundary_jax.training.journal import Journal
-from boundary_jax.training.loop import train
+from boundary_jax.runs.folder import RunFolder
+from boundary_jax.runs.logger import Journal
+from boundary_jax.runs.train import train
 from boundary_jax.training.loss import LossSettings
 from boundary_jax.training.packing import empty_rows
 from boundary_jax.trajectory import Passage, Question

@@ -7,7 +7,7 @@ import pytest
 import boundary_jax
 from boundary_jax.cli.main import run
 from boundary_jax.data.questions import batch_at, split_questions
-from boundary_jax.run_folder import RunFolder
+from boundary_jax.runs.folder import RunFolder
 from tests import quick, tiny
 
 

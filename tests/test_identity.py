@@ -12,9 +12,9 @@ import boundary_jax
 from boundary_jax.cli.main import run
 from boundary_jax.config import load_config, pinned, with_overrides
 from boundary_jax.errors import InputError
-from boundary_jax.run_folder import RunFolder
+from boundary_jax.runs.folder import RunFolder
 from boundary_jax.trajectory import Passage
-from boundary_jax.world import sweep
+from boundary_jax.runs import sweep
 from tests import quick, sglang, tiny
 
 METHOD = """
@@ -87,7 +87,7 @@ def test_a_resume_refuses_other_code_questions_or_results_and_the_run_keeps_its_
 
 def test_a_class_of_a_script_or_notebook_is_known_by_its_definition_alone(home):
     program = """
-from boundary_jax.user_code import source_digests
+from boundary_jax.runs.user_code import source_digests
 def cell(source):
     exec(source, globals())
     return source_digests("__main__:Mine")

@@ -7,7 +7,7 @@ import pytest
 
 from boundary_jax.rewards.joint import Joint
 from boundary_jax.rewards.probing import Tally, chance_known
-from boundary_jax.training.groups import sample_groups
+from boundary_jax.rollout.collector import sample_groups
 from boundary_jax.trajectory import Group, Outcome, Question, Trajectory
 
 QUESTION, IDK = Question("q", "the capital", ("Lisbon",)), "I don't know"

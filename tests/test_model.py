@@ -14,7 +14,7 @@ from boundary_jax.model.decoder import Decoder, ModelSpec
 from boundary_jax.model.huggingface import load_weights, save_model, stored_architecture
 from boundary_jax.model.sharding import make_mesh
 from boundary_jax.model.weights import bind
-from boundary_jax.rollout.tokenizer import Tokenizer
+from boundary_jax.model.tokenizer import Tokenizer
 from boundary_jax.training.loss import LossSettings
 from boundary_jax.training.packing import Example
 from boundary_jax.training.update import Trainer, UpdateSettings

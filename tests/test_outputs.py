@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from boundary_jax.cli.main import run
-from boundary_jax.run_folder import RunFolder
+from boundary_jax.runs.folder import RunFolder
 from boundary_jax.training.checkpoints import saved_steps
 from tests import quick, tiny
 
@@ -14,7 +14,7 @@ FAILING = """
 import dataclasses, os, pathlib
 from boundary_jax.configs import grpo
 from boundary_jax.rewards.grpo import Grpo
-from boundary_jax.run_folder import RunFolder
+from boundary_jax.runs.folder import RunFolder
 from boundary_jax.trajectory import Passage
 
 def fail(part):

@@ -15,10 +15,10 @@ from boundary_jax.config import context_tokens, load_config
 from boundary_jax.configs import akbe, bapo, saas
 from boundary_jax.model.sharding import engine_mesh, engine_sharding, make_mesh, pool_sharding
 from boundary_jax.model.weights import LAYERS, weight_shapes
-from boundary_jax.planning import Hardware, fits, plan, planned_spec, remedies, trainer_memory
-from boundary_jax.rollout.cached_model import Chunks, decode_programs
-from boundary_jax.rollout.engine import Sampling
-from boundary_jax.rollout.sampling import sample
+from boundary_jax.runs.plan import Hardware, fits, plan, planned_spec, remedies, trainer_memory
+from boundary_jax.engines.cached_model import Chunks, decode_programs
+from boundary_jax.engines.engine import Sampling
+from boundary_jax.engines.sampling import sample
 from tests.compiling import traced_update
 
 PAPERS = {"bapo": bapo, "saas": saas, "akbe": akbe}

@@ -9,7 +9,7 @@ import pytest
 import safetensors.numpy
 import transformers
 
-from boundary_jax import wiki18
+from boundary_jax.runs import wiki18
 from boundary_jax.cli.main import run
 from boundary_jax.errors import InputError
 from boundary_jax.retrieval.index_folder import build_index

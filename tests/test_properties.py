@@ -19,7 +19,7 @@ from boundary_jax.rewards.counterfactual import Counterfactual
 from boundary_jax.rewards.joint import Joint
 from boundary_jax.rewards.method import checked_signal
 from boundary_jax.rewards.saas import Saas
-from boundary_jax.training.groups import sample_groups
+from boundary_jax.rollout.collector import sample_groups
 from boundary_jax.training.packing import Example, pack
 from boundary_jax.trajectory import Author, Group, Outcome, Passage, Question, Span, Trajectory
 

@@ -11,8 +11,8 @@ from boundary_jax.errors import InputError, ServiceError
 from boundary_jax.rewards.advantages import center
 from boundary_jax.rewards.grpo import Grpo
 from boundary_jax.rewards.method import Draw, Signal
-from boundary_jax.rollout.cached_model import CachedModel
-from boundary_jax.rollout.engine import GREEDY, Failure, Sampling
+from boundary_jax.engines.cached_model import CachedModel
+from boundary_jax.engines.engine import GREEDY, Failure, Sampling
 from boundary_jax.rollout.episode import Task
 from boundary_jax.training.examples import minibatches
 from boundary_jax.training.loss import LossSettings

@@ -17,21 +17,21 @@ import pytest
 
 from boundary_jax.cli.main import run
 from boundary_jax.data.questions import read_questions
-from boundary_jax.deployment import load_agent
+from boundary_jax.runs.agents import load_agent
 from boundary_jax.errors import InputError, ServiceError
 from boundary_jax.evaluation.results import read_result
 from boundary_jax.model.decoder import ModelSpec
 from boundary_jax.model.huggingface import load_weights, stored_architecture
 from boundary_jax.model.sharding import make_mesh
 from boundary_jax.model.weights import new_adapters
-from boundary_jax.rollout import sglang_engine
-from boundary_jax.rollout.engine import GREEDY, Failure, Request, Sampling
+from boundary_jax.engines import sglang_engine
+from boundary_jax.engines.engine import GREEDY, Failure, Request, Sampling
 from boundary_jax.rollout.episode import Task
-from boundary_jax.rollout.sglang_engine import SglangEngine
-from boundary_jax.rollout.sglang_server import Server
-from boundary_jax.rollout.snapshots import Snapshots
-from boundary_jax.rollout.tokenizer import Tokenizer
-from boundary_jax.run_folder import RunFolder
+from boundary_jax.engines.sglang_engine import SglangEngine
+from boundary_jax.engines.sglang_server import Server
+from boundary_jax.engines.snapshots import Snapshots
+from boundary_jax.model.tokenizer import Tokenizer
+from boundary_jax.runs.folder import RunFolder
 from boundary_jax.training.checkpoints import saved_steps
 from tests import sglang, tiny
 from tests.test_training import metrics, train, weights

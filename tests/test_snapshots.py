@@ -11,9 +11,9 @@ from boundary_jax.model.decoder import ModelSpec
 from boundary_jax.model.huggingface import load_weights, stored_architecture
 from boundary_jax.model.sharding import make_mesh
 from boundary_jax.model.weights import new_adapters
-from boundary_jax.rollout.sglang_server import Server
-from boundary_jax.rollout.snapshots import Snapshots
-from boundary_jax.rollout.tokenizer import Tokenizer
+from boundary_jax.engines.sglang_server import Server
+from boundary_jax.engines.snapshots import Snapshots
+from boundary_jax.model.tokenizer import Tokenizer
 from tests import quick, sglang
 
 MODEL = quick.SOURCE / "run/start"

@@ -13,9 +13,9 @@ from boundary_jax.cli.main import run
 from boundary_jax.config import load_config, pinned
 from boundary_jax.data.questions import read_questions
 from boundary_jax.retrieval.retriever import CachedRetriever
-from boundary_jax.run_folder import RunFolder
+from boundary_jax.runs.folder import RunFolder
 from boundary_jax.training.checkpoints import Checkpoints
-from boundary_jax.training.saved_policy import run_policy
+from boundary_jax.runs.policy import run_policy
 from boundary_jax.training.update import Trainer
 from tests import sglang, tiny
 from tests.test_model import assert_matches_transformers

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from boundary_jax import assembly
+from boundary_jax.runs import assembly
 from boundary_jax.config import load_config
 from boundary_jax.data.questions import read_questions
 from boundary_jax.errors import InputError

@@ -15,7 +15,7 @@ from boundary_jax.analysis.claims import Claim, verdict
 from boundary_jax.analysis.intervals import Interval, over_seeds
 from boundary_jax.cli.main import run
 from boundary_jax.retrieval.sources import open_index
-from boundary_jax.run_folder import RunFolder
+from boundary_jax.runs.folder import RunFolder
 from boundary_jax.world.facts import TrueClass, generate
 from boundary_jax.world.folder import VERSION, world_data, world_model
 

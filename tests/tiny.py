@@ -11,7 +11,7 @@ import transformers
 from boundary_jax.prompts import TEMPLATES
 from boundary_jax.protocol import PROTOCOLS
 from boundary_jax.rollout.environment import Environment
-from boundary_jax.rollout.tokenizer import Tokenizer
+from boundary_jax.model.tokenizer import Tokenizer
 
 VOCAB_SIZE = 640  # Wider than the tokenizer, as in Qwen.
 COLOURS = ("red", "green", "blue")

@@ -21,7 +21,7 @@ from tabulate import tabulate
 import boundary_jax
 from boundary_jax.model.huggingface import find_model
 from boundary_jax.model.weights import resolve_dtype
-from boundary_jax.run_folder import RunFolder
+from boundary_jax.runs.folder import RunFolder
 
 from workload import WORKLOADS
 

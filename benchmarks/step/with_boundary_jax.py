@@ -6,12 +6,12 @@ import sys
 
 import jax
 
-from boundary_jax import assembly
+from boundary_jax.runs import assembly
 from boundary_jax.config import with_overrides
 from boundary_jax.model.sharding import make_mesh
 from boundary_jax.rewards.method import Signal
-from boundary_jax.rollout.jax_engine import JaxEngine
-from boundary_jax.rollout.prefix_cache import PrefixCache
+from boundary_jax.engines.jax_engine import JaxEngine
+from boundary_jax.engines.prefix_cache import PrefixCache
 from boundary_jax.training import examples, packing
 from boundary_jax.training.loss import LossSettings
 from boundary_jax.trajectory import Group

@@ -20,11 +20,11 @@ from boundary_jax.retrieval.retriever import CachedRetriever
 from boundary_jax.retrieval.sources import open_index
 from boundary_jax.rewards.grpo import formatted_f1
 from boundary_jax.rollout.agent import Agent
-from boundary_jax.rollout.engine import Completion, Finish, Request, Sampling
+from boundary_jax.engines.engine import Completion, Finish, Request, Sampling
 from boundary_jax.rollout.environment import Environment
 from boundary_jax.rollout.episode import Task
-from boundary_jax.rollout.tokenizer import Tokenizer
-from boundary_jax.run_folder import RunFolder
+from boundary_jax.model.tokenizer import Tokenizer
+from boundary_jax.runs.folder import RunFolder
 from boundary_jax.trajectory import Author, Question, Trajectory
 
 WORKLOADS = ("search", "search_kl", "diverse")

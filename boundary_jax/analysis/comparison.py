@@ -8,7 +8,7 @@ from tabulate import tabulate
 from boundary_jax.analysis import truth
 from boundary_jax.analysis.claims import judge
 from boundary_jax.analysis.intervals import over_seeds
-from boundary_jax.run_folder import RunFolder
+from boundary_jax.runs.folder import RunFolder
 
 Runs = Mapping[tuple[str, int], RunFolder]  # By config and seed.
 

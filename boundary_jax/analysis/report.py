@@ -21,7 +21,7 @@ from boundary_jax.analysis.diagnosis import diagnose
 from boundary_jax.analysis.runs import Run, final_scores, is_right, open_runs
 from boundary_jax.config import shareable
 from boundary_jax.data.jsonl import read_records, write_atomically
-from boundary_jax.outputs import check_by_opening
+from boundary_jax.runs.outputs import check_by_opening
 
 _PAGE = Path(__file__).with_name("page")
 _ROLLOUT_BYTES = 14_000_000  # Over all runs. It keeps the page under 25 MB.

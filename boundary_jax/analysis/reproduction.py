@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from statistics import fmean
 
-from boundary_jax import wiki18
+from boundary_jax.runs import wiki18
 from boundary_jax.analysis.plots import step_seconds
 from boundary_jax.analysis.published import PAPERS, Line, Paper
 from boundary_jax.analysis.runs import Run

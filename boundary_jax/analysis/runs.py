@@ -13,7 +13,7 @@ from boundary_jax.analysis.names import short_names
 from boundary_jax.data.jsonl import read_records
 from boundary_jax.errors import InputError
 from boundary_jax.rewards.answers import exact_match
-from boundary_jax.run_folder import RunFolder
+from boundary_jax.runs.folder import RunFolder
 
 _SUMMARY = pa.schema(
     {

@@ -3,7 +3,7 @@
 import pandas as pd
 
 from boundary_jax.analysis.runs import Run
-from boundary_jax.run_folder import RunFolder
+from boundary_jax.runs.folder import RunFolder
 
 CLASSES = ("memorised", "misleading", "corpus", "nowhere")
 # The true classes for which each label is the right one. BAPO's label is implied by its bonus.

@@ -9,7 +9,7 @@ from ml_collections import ConfigDict, config_flags
 
 from boundary_jax.config import OPTIONAL_FIELDS, check_config, for_reading, leaves, load_config, unknown_field
 from boundary_jax.errors import InputError
-from boundary_jax.run_folder import RunFolder
+from boundary_jax.runs.folder import RunFolder
 
 _OVERRIDE = re.compile(r"--?(no)?config\.(?P<path>[^=]*)(=(?P<value>.*))?", re.DOTALL)
 

@@ -9,7 +9,7 @@ from absl import flags
 
 from boundary_jax.cli.arguments import define_config_flag, define_step_flag, parse_config
 from boundary_jax.config import pinned
-from boundary_jax.run_folder import RunFolder
+from boundary_jax.runs.folder import RunFolder
 
 if TYPE_CHECKING:
     from boundary_jax.api import Answer
@@ -30,7 +30,7 @@ def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
 
     from boundary_jax.analysis.tables import printable
     from boundary_jax.api import SearchAgent
-    from boundary_jax.deployment import load_agent
+    from boundary_jax.runs.agents import load_agent
 
     asked = SearchAgent(*load_agent(config, RunFolder(values.workdir) if values.workdir else None, values.step))
     for answer in asked.ask_all(texts):

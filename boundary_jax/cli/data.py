@@ -18,7 +18,7 @@ from boundary_jax.data.jsonl import records_text
 from boundary_jax.data.questions import overlap, question_record, read_questions, wordings
 from boundary_jax.data.sources import source_files
 from boundary_jax.errors import InputError
-from boundary_jax.outputs import write_with_receipt
+from boundary_jax.runs.outputs import write_with_receipt
 
 
 def define_flags(values: flags.FlagValues) -> None:

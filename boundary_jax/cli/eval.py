@@ -13,7 +13,7 @@ from boundary_jax.config import make_method, pinned
 from boundary_jax.data.questions import read_questions
 from boundary_jax.data.sources import source_files, source_name
 from boundary_jax.errors import InputError
-from boundary_jax.run_folder import RunFolder
+from boundary_jax.runs.folder import RunFolder
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -56,7 +56,7 @@ def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
         judge = Judge(values.judge_url, values.judge_model, cache_folder() / "judge.sqlite", values.judge_tokens)
         judge.check()
 
-    from boundary_jax.examination import examine
+    from boundary_jax.runs.evaluate import examine
 
     examine(config, folder, values.step, inputs, output, values.over_search, judge)
     print(render(metric_table({"value [95% interval]": read_result(output)})))

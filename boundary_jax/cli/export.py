@@ -8,7 +8,7 @@ from pathlib import Path
 from absl import flags
 
 from boundary_jax.cli.arguments import define_step_flag, parse_flags
-from boundary_jax.run_folder import RunFolder
+from boundary_jax.runs.folder import RunFolder
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -26,7 +26,7 @@ def define_flags(values: flags.FlagValues) -> None:
 
 def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
     parse_flags(values, arguments)
-    from boundary_jax.training.saved_policy import export
+    from boundary_jax.runs.policy import export
 
     step = export(RunFolder(values.workdir), Path(values.output).expanduser(), values.step, values.dtype)
     print(f"Wrote step {step} to {values.output}.")

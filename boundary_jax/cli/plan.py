@@ -9,7 +9,7 @@ from tabulate import tabulate
 
 from boundary_jax.cli.arguments import define_config_flag, parse_config
 from boundary_jax.errors import InputError
-from boundary_jax.layouts import SERVER_GPUS, SHARES
+from boundary_jax.engines.layouts import SERVER_GPUS, SHARES
 
 _GB = 1e9
 
@@ -27,7 +27,7 @@ def define_flags(values: flags.FlagValues) -> None:
 
 def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
     config = parse_config(values, arguments)
-    from boundary_jax.planning import Hardware, fits, plan, remedies
+    from boundary_jax.runs.plan import Hardware, fits, plan, remedies
 
     layout = values.layout or ("shared" if values.devices > 1 else "jax")
     shares = (values.trainer_share, values.server_share)

@@ -10,13 +10,13 @@ from collections.abc import Sequence
 from absl import flags
 from ml_collections import ConfigDict
 
-from boundary_jax import wiki18
+from boundary_jax.runs import wiki18
 from boundary_jax.cache import cache_folder
 from boundary_jax.cli.arguments import check_output, define_config_flag, parse_config
 from boundary_jax.config import QUESTION_FIELDS, START, pinned, require, shareable
 from boundary_jax.data.corpus import corpus_files
 from boundary_jax.data.questions import read_questions
-from boundary_jax.outputs import check_by_receipt, write_with_receipt
+from boundary_jax.runs.outputs import check_by_receipt, write_with_receipt
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -29,7 +29,7 @@ def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
     if output := values.output and check_output(values.output, []):
         check_by_receipt(output, "prepare")
 
-    from boundary_jax import assembly
+    from boundary_jax.runs import assembly
     from boundary_jax.model.huggingface import find_model
     from boundary_jax.model.weights import is_adapter, weight_shapes
     from boundary_jax.world.folder import with_world

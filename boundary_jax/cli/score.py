@@ -12,7 +12,7 @@ from boundary_jax.cli.arguments import check_output, define_config_flag, parse_c
 from boundary_jax.config import make_method
 from boundary_jax.data.jsonl import read_records, records_text
 from boundary_jax.evaluation.records import score_file
-from boundary_jax.outputs import write_with_receipt
+from boundary_jax.runs.outputs import write_with_receipt
 from boundary_jax.protocol import PROTOCOLS
 
 

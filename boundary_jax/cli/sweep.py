@@ -12,8 +12,8 @@ from absl import flags
 
 from boundary_jax.cli.arguments import override, parse_flags, split_overrides
 from boundary_jax.config import load_config, packaged_configs
-from boundary_jax.outputs import adopt, check_by_receipt, write_with_receipt
-from boundary_jax.world.sweep import has_format_1, sweep
+from boundary_jax.runs.outputs import adopt, check_by_receipt, write_with_receipt
+from boundary_jax.runs.sweep import has_format_1, sweep
 
 _WRITTEN = ("scores.csv", "tables.md", "training.png", "overview.png", "sensitivity.png")
 

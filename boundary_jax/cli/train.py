@@ -12,7 +12,7 @@ from boundary_jax.cli.arguments import define_config_flag, parse_config
 from boundary_jax.config import QUESTION_FIELDS, check_trainable
 from boundary_jax.data.corpus import read_passages
 from boundary_jax.data.sources import source_files
-from boundary_jax.run_folder import RunFolder
+from boundary_jax.runs.folder import RunFolder
 
 _SHOWN = ("reward", "em", "f1", "tool_calls", "idk_rate", "reliability", "well_formed")
 

@@ -8,7 +8,7 @@ from tqdm import tqdm
 from boundary_jax.evaluation.metrics import answer_metrics
 from boundary_jax.rewards.method import Method, Signal
 from boundary_jax.rollout.agent import Agent
-from boundary_jax.rollout.engine import Sampling
+from boundary_jax.engines.engine import Sampling
 from boundary_jax.rollout.episode import Task
 from boundary_jax.trajectory import Group, Question
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Bool, Float, Int
 
-from boundary_jax.model.products import KEPT, product, product_over_rows
+from boundary_jax.model.matmul import KEPT, product, product_over_rows
 
 Folded = Float[Array, "B K queries H"]  # A group's query heads as more queries: one large product per key-value head.
 Keys = Float[Array, "B K S H"]

@@ -16,7 +16,7 @@ from jaxtyping import Array, Float, Int
 from boundary_jax.model.architecture import Architecture
 from boundary_jax.model.attention import tree_attention
 from boundary_jax.model.fused_attention import fused_attention
-from boundary_jax.model.products import KEPT, kept, project, recast
+from boundary_jax.model.matmul import KEPT, kept, project, recast
 from boundary_jax.model.sharding import ROW_AXES, VOCABULARY_AXES, pin
 
 Queries = Float[Array, "B T K G H"]

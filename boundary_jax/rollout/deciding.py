@@ -13,7 +13,7 @@ from dataclasses import replace
 
 from boundary_jax.errors import InputError
 from boundary_jax.protocol import ABSTENTION
-from boundary_jax.rollout.engine import Completion, Sampling
+from boundary_jax.engines.engine import Completion, Sampling
 from boundary_jax.rollout.episode import STOPS, Episode, Player, State
 from boundary_jax.trajectory import Action, Author, Decider, Decision, Ending, Fork, Span, Trajectory
 

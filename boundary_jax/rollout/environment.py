@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from boundary_jax.errors import InputError
 from boundary_jax.protocol import TagProtocol
-from boundary_jax.rollout.tokenizer import Tokenizer
+from boundary_jax.model.tokenizer import Tokenizer
 from boundary_jax.trajectory import Author, Passage, Question, Search, Span, Tokens
 
 

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from boundary_jax.errors import InputError
 from boundary_jax.protocol import ANSWER_END, SEARCH_END, query_of
 from boundary_jax.rewards.answers import against_golds
-from boundary_jax.rollout.engine import Completion, Finish, Request, Sampling
+from boundary_jax.engines.engine import Completion, Finish, Request, Sampling
 from boundary_jax.rollout.environment import Environment
 from boundary_jax.trajectory import Author, Ending, Passage, Question, Span, Tokens, Trajectory
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from boundary_jax.model.products import product, product_over_rows
+from boundary_jax.model.matmul import product, product_over_rows
 from boundary_jax.model.sharding import VOCABULARY_AXES, pin
 
 Scores = Float[Array, "B T 2"]  # The label's log-prob, and the entropy.

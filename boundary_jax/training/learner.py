@@ -11,14 +11,14 @@ import numpy as np
 from jax.experimental import multihost_utils
 from ml_collections import ConfigDict
 
-from boundary_jax import assembly
+from boundary_jax.runs import assembly
 from boundary_jax.errors import ServiceError
 from boundary_jax.model.sharding import make_mesh
 from boundary_jax.model.weights import Weights
 from boundary_jax.rewards.stage import State
-from boundary_jax.rollout.snapshots import Snapshots
-from boundary_jax.rollout.tokenizer import Tokenizer
-from boundary_jax.run_folder import RunFolder
+from boundary_jax.engines.snapshots import Snapshots
+from boundary_jax.model.tokenizer import Tokenizer
+from boundary_jax.runs.folder import RunFolder
 from boundary_jax.training.checkpoints import Checkpoints, saved_steps
 from boundary_jax.training.packing import Example
 

@@ -16,8 +16,8 @@ from jax.sharding import Mesh
 from ml_collections import ConfigDict
 from tqdm import tqdm
 
-from boundary_jax import identity
-from boundary_jax.assembly import load_start, make_spec
+from boundary_jax.runs import identity
+from boundary_jax.runs.assembly import load_start, make_spec
 from boundary_jax.cache import cache_folder
 from boundary_jax.config import context_tokens
 from boundary_jax.digests import digest

@@ -8,12 +8,12 @@ from pathlib import Path
 import filelock
 from ml_collections import ConfigDict
 
-from boundary_jax.assembly import keep_compiled_programs
+from boundary_jax.runs.assembly import keep_compiled_programs
 from boundary_jax.cache import cache_folder
 from boundary_jax.config import has_retriever, restore_config
 from boundary_jax.data.jsonl import write_records
 from boundary_jax.model.huggingface import new_folder
-from boundary_jax.run_folder import RunFolder
+from boundary_jax.runs.folder import RunFolder
 from boundary_jax.world.facts import World, generate
 from boundary_jax.world.language import question_text
 from boundary_jax.world.pretraining import pretrain

@@ -18,7 +18,7 @@ from boundary_jax.model.decoder import Decoder, ModelSpec
 from boundary_jax.model.huggingface import declared_architecture, save_model
 from boundary_jax.model.sharding import make_mesh, replicated
 from boundary_jax.model.weights import Weights, weights_of
-from boundary_jax.rollout.tokenizer import Tokenizer
+from boundary_jax.model.tokenizer import Tokenizer
 from boundary_jax.training.loss import LossSettings
 from boundary_jax.training.packing import Example, example_of, fill_rows
 from boundary_jax.training.update import Trainer, UpdateSettings

@@ -15,9 +15,9 @@ import tenacity
 
 from boundary_jax.errors import ServiceError
 from boundary_jax.model.weights import Weights
-from boundary_jax.rollout.engine import Completion, Failure, Finish, Request
-from boundary_jax.rollout.sglang_server import Server, Unavailable
-from boundary_jax.rollout.snapshots import Snapshot, Snapshots
+from boundary_jax.engines.engine import Completion, Failure, Finish, Request
+from boundary_jax.engines.sglang_server import Server, Unavailable
+from boundary_jax.engines.snapshots import Snapshot, Snapshots
 from boundary_jax.trajectory import Tokens
 
 _POLL_SECONDS = 0.05

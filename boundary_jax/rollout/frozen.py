@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 from boundary_jax.errors import InputError
 from boundary_jax.rollout.agent import Agent
-from boundary_jax.rollout.engine import Sampling
+from boundary_jax.engines.engine import Sampling
 from boundary_jax.rollout.episode import Task
 from boundary_jax.trajectory import Author, Ending, Group, Outcome, Question, Span, Trajectory
 

@@ -18,7 +18,7 @@ from boundary_jax.model.decoder import Decoder, ModelSpec
 from boundary_jax.model.huggingface import open_tensors, save_model, stored_tensors
 from boundary_jax.model.sharding import to_host
 from boundary_jax.model.weights import Weights, bind, is_adapter, without_lora
-from boundary_jax.rollout.tokenizer import Tokenizer
+from boundary_jax.model.tokenizer import Tokenizer
 from boundary_jax.trajectory import Tokens
 
 _PROBE = "What is the setting of the book? <think>The author is unknown, so I will look it up.</think><search>"

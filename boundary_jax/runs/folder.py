@@ -16,7 +16,7 @@ from boundary_jax.config import CODE_FIELDS, leaves, restore_config, shareable
 from boundary_jax.data.jsonl import write_atomically, write_records
 from boundary_jax.errors import InputError
 from boundary_jax.urls import HIDDEN, is_url
-from boundary_jax.user_code import is_packaged, source_files
+from boundary_jax.runs.user_code import is_packaged, source_files
 
 FORMAT_VERSION = 2
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from boundary_jax.data.jsonl import write_atomically
 from boundary_jax.data.questions import split_questions, wording_key
 from boundary_jax.errors import InputError
-from boundary_jax.run_folder import RunFolder
+from boundary_jax.runs.folder import RunFolder
 from boundary_jax.trajectory import Question
 from boundary_jax.world.folder import with_world
 

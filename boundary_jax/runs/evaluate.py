@@ -13,24 +13,24 @@ from typing import Any
 import filelock
 from ml_collections import ConfigDict
 
-from boundary_jax import assembly, identity
+from boundary_jax.runs import assembly, identity
 from boundary_jax.config import EXPORTED_FIELDS, make_method, require, shareable
 from boundary_jax.data.jsonl import write_atomically, write_records
-from boundary_jax.deployment import check_weight_fields, load_agent
+from boundary_jax.runs.agents import check_weight_fields, load_agent
 from boundary_jax.digests import digest
 from boundary_jax.errors import InputError
 from boundary_jax.evaluation.judge import Judge
 from boundary_jax.evaluation.results import by_input, estimates, read_result, transcripts_of
-from boundary_jax.evaluation.transcripts import Examiner, Row, saved_rows
-from boundary_jax.identity import Fingerprint, Inputs
+from boundary_jax.evaluation.evaluator import Examiner, Row, saved_rows
+from boundary_jax.runs.identity import Fingerprint, Inputs
 from boundary_jax.model.huggingface import find_model
 from boundary_jax.model.weights import resolve_dtype
-from boundary_jax.outputs import check_by_opening
+from boundary_jax.runs.outputs import check_by_opening
 from boundary_jax.retrieval.retriever import Retriever
-from boundary_jax.rollout.engine import Sampling
-from boundary_jax.run_folder import FORMAT_VERSION, RunFolder
-from boundary_jax.seen import Seen, seen_by_model, seen_by_run
-from boundary_jax.training.saved_policy import chosen_step
+from boundary_jax.engines.engine import Sampling
+from boundary_jax.runs.folder import FORMAT_VERSION, RunFolder
+from boundary_jax.runs.seen import Seen, seen_by_model, seen_by_run
+from boundary_jax.runs.policy import chosen_step
 from boundary_jax.world.folder import with_world
 
 # The two files begin like this in every format.

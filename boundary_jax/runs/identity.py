@@ -30,10 +30,10 @@ from boundary_jax.model.weights import resolve_dtype
 from boundary_jax.retrieval import sources
 from boundary_jax.retrieval.retriever import Retriever
 from boundary_jax.rewards.method import Method, StagedMethod
-from boundary_jax.run_folder import RunFolder
+from boundary_jax.runs.folder import RunFolder
 from boundary_jax.training.checkpoints import saved_steps
 from boundary_jax.trajectory import Question
-from boundary_jax.user_code import source_digests
+from boundary_jax.runs.user_code import source_digests
 
 Fingerprint = dict[str, dict[str, Any]]
 Inputs = Mapping[str, Sequence[Question]]

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding
 from ml_collections import ConfigDict
 
-from boundary_jax.assembly import update_settings
+from boundary_jax.runs.assembly import update_settings
 from boundary_jax.config import context_tokens, has_retriever, require, with_overrides
 from boundary_jax.errors import InputError
-from boundary_jax.layouts import ALONE, SHARES
+from boundary_jax.engines.layouts import ALONE, SHARES
 from boundary_jax.model.architecture import Architecture, read_architecture
 from boundary_jax.model.attention import QUERY_BLOCK
 from boundary_jax.model.backbones import KNOWN_CONFIGS

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 from ml_collections import ConfigDict
 
-from boundary_jax import identity
+from boundary_jax.runs import identity
 from boundary_jax.data.questions import read_questions, split_questions
 from boundary_jax.errors import InputError
-from boundary_jax.run_folder import RunFolder
+from boundary_jax.runs.folder import RunFolder
 from boundary_jax.training.checkpoints import saved_steps
 from boundary_jax.trajectory import Question
 

@@ -15,8 +15,8 @@ from boundary_jax.config import shareable
 from boundary_jax.evaluation.evaluate import Evaluation
 from boundary_jax.evaluation.metrics import batch_metrics
 from boundary_jax.evaluation.records import rollout_records
-from boundary_jax.run_folder import RunFolder
-from boundary_jax.training.groups import Batch
+from boundary_jax.runs.folder import RunFolder
+from boundary_jax.rollout.collector import Batch
 
 # Every row has these. They are null where there is no finite value, as at step 0.
 _ALWAYS = ("loss", "grad_norm", "reward", "tool_calls", "idk_rate")

@@ -10,7 +10,7 @@ from pathlib import Path
 import jax
 from ml_collections import ConfigDict
 
-from boundary_jax import assembly, identity
+from boundary_jax.runs import assembly, identity
 from boundary_jax.config import START, check_config, check_trainable, make_method, require
 from boundary_jax.data.questions import overlap, wordings
 from boundary_jax.errors import InputError
@@ -18,16 +18,16 @@ from boundary_jax.model.huggingface import copy_model, find_model, stored_archit
 from boundary_jax.model.sharding import make_mesh
 from boundary_jax.model.weights import weights_digest
 from boundary_jax.rewards.stage import State
-from boundary_jax.rollout.engine import Sampling
-from boundary_jax.run_folder import RunFolder
-from boundary_jax.seen import Seen, save_seen, seen_by_model
+from boundary_jax.engines.engine import Sampling
+from boundary_jax.runs.folder import RunFolder
+from boundary_jax.runs.seen import Seen, save_seen, seen_by_model
 from boundary_jax.training.checkpoints import saved_steps
-from boundary_jax.training.frozen import FrozenGroups
-from boundary_jax.training.groups import Batches
-from boundary_jax.training.journal import Journal
+from boundary_jax.rollout.frozen import FrozenGroups
+from boundary_jax.rollout.collector import Batches
+from boundary_jax.runs.logger import Journal
 from boundary_jax.training.learner import Learner
-from boundary_jax.training.resuming import check_checkpoints, check_same_experiment, read_inputs
-from boundary_jax.training.saved_policy import check_same_kind, host_mesh, plain_weights
+from boundary_jax.runs.resuming import check_checkpoints, check_same_experiment, read_inputs
+from boundary_jax.runs.policy import check_same_kind, host_mesh, plain_weights
 from boundary_jax.training.warm_start import warm_start, warm_start_examples
 from boundary_jax.trajectory import Question
 from boundary_jax.world.folder import keep_world, with_world

@@ -14,13 +14,13 @@ from boundary_jax.config import pinned
 from boundary_jax.errors import DivergenceError
 from boundary_jax.evaluation.evaluate import evaluate
 from boundary_jax.rewards.stage import State
-from boundary_jax.rollout.engine import GREEDY
-from boundary_jax.run_folder import RunFolder
+from boundary_jax.engines.engine import GREEDY
+from boundary_jax.runs.folder import RunFolder
 from boundary_jax.training.examples import minibatches
-from boundary_jax.training.experiment import Experiment, open_experiment
-from boundary_jax.training.groups import Batch
-from boundary_jax.training.interrupts import uninterrupted
-from boundary_jax.training.journal import Journal
+from boundary_jax.runs.experiment import Experiment, open_experiment
+from boundary_jax.rollout.collector import Batch
+from boundary_jax.runs.interrupts import uninterrupted
+from boundary_jax.runs.logger import Journal
 from boundary_jax.training.learner import Learner
 from boundary_jax.training.loss import LossSettings
 from boundary_jax.training.packing import Example

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from boundary_jax.rollout.engine import Sampling
+from boundary_jax.engines.engine import Sampling
 
 _BLOCK = 128  # Divides the usual vocabularies, which then need no padding.
 

@@ -15,13 +15,13 @@ from pathlib import Path
 from ml_collections import ConfigDict
 from tqdm import tqdm
 
-from boundary_jax.allocator import keep_freed_memory
+from boundary_jax.runs.allocator import keep_freed_memory
 from boundary_jax.config import check_config, make_method, pinned
 from boundary_jax.data.jsonl import write_atomically
 from boundary_jax.digests import digest, file_digest
 from boundary_jax.errors import InputError
-from boundary_jax.outputs import check_by_opening
-from boundary_jax.run_folder import RunFolder
+from boundary_jax.runs.outputs import check_by_opening
+from boundary_jax.runs.folder import RunFolder
 
 _TEACHER = "grpo"  # Its run is the `frozen.model` of a config that needs one and names none.
 _RECORD = "sweep.json"  # In each run's folder, it holds the fingerprints under which the run was made and tested.
@@ -90,14 +90,14 @@ def _pretrain(seed: int) -> None:
 
 def _train_and_test(config: ConfigDict, workdir: Path) -> None:
     """A run that is another experiment is refused. One whose test alone is out of date is tested again."""
-    from boundary_jax import identity
+    from boundary_jax.runs import identity
     from boundary_jax.data.questions import read_questions
-    from boundary_jax.deployment import load_agent
+    from boundary_jax.runs.agents import load_agent
     from boundary_jax.evaluation.evaluate import evaluate
     from boundary_jax.evaluation.records import rollout_records
-    from boundary_jax.rollout.engine import GREEDY
-    from boundary_jax.training.loop import train
-    from boundary_jax.training.resuming import another_experiment
+    from boundary_jax.engines.engine import GREEDY
+    from boundary_jax.runs.train import train
+    from boundary_jax.runs.resuming import another_experiment
 
     check_by_opening(workdir / _RECORD, "sweep", rb'\{"origins": ')
     run, origins = RunFolder(workdir), identity.of_origins(config)
@@ -120,9 +120,9 @@ def _train_and_test(config: ConfigDict, workdir: Path) -> None:
 
 def _tested_digest(config: ConfigDict, run: RunFolder) -> str | None:
     """Returns the digest of the run's test rollouts and of all that they and its training follow from."""
-    from boundary_jax import assembly, identity
+    from boundary_jax.runs import assembly, identity
     from boundary_jax.data.questions import read_questions
-    from boundary_jax.training.resuming import read_inputs
+    from boundary_jax.runs.resuming import read_inputs
     from boundary_jax.world.folder import with_world
 
     if not (rollouts := run.rollouts("test", step := run.last_step())).exists():

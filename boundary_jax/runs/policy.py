@@ -10,7 +10,7 @@ import jax
 from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
-from boundary_jax.assembly import load_start, make_spec
+from boundary_jax.runs.assembly import load_start, make_spec
 from boundary_jax.config import CRITIC_FIELDS, EXPORTED_FIELDS, make_method
 from boundary_jax.digests import file_digest
 from boundary_jax.errors import InputError
@@ -21,8 +21,8 @@ from boundary_jax.model.weights import Weights, is_adapter, merged_weight, train
 from boundary_jax.rewards.counterfactual import Counterfactual
 from boundary_jax.rewards.method import DECISIONS
 from boundary_jax.rewards.stage import State
-from boundary_jax.run_folder import FORMAT_VERSION, RunFolder
-from boundary_jax.seen import save_seen, seen_by_run
+from boundary_jax.runs.folder import FORMAT_VERSION, RunFolder
+from boundary_jax.runs.seen import save_seen, seen_by_run
 from boundary_jax.training.checkpoints import Checkpoints, saved_steps
 
 log = logging.getLogger(__name__)

@@ -5,15 +5,15 @@ from dataclasses import replace
 
 from ml_collections import ConfigDict
 
-from boundary_jax import assembly
+from boundary_jax.runs import assembly
 from boundary_jax.config import exported_state, make_method, require
 from boundary_jax.errors import InputError
 from boundary_jax.model.huggingface import find_model
 from boundary_jax.retrieval.retriever import Retriever
 from boundary_jax.rewards.method import DECISIONS
 from boundary_jax.rollout.agent import Agent
-from boundary_jax.run_folder import RunFolder
-from boundary_jax.training.saved_policy import run_policy, untrained_policy
+from boundary_jax.runs.folder import RunFolder
+from boundary_jax.runs.policy import run_policy, untrained_policy
 from boundary_jax.trajectory import Question
 from boundary_jax.world.folder import with_world
 

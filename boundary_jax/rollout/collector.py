@@ -11,9 +11,9 @@ from boundary_jax.rewards import dapo
 from boundary_jax.rewards.method import Draw, Method, Signal, checked_signal
 from boundary_jax.rewards.stage import State
 from boundary_jax.rollout.agent import Agent
-from boundary_jax.rollout.engine import Sampling
+from boundary_jax.engines.engine import Sampling
 from boundary_jax.rollout.episode import Task
-from boundary_jax.training.frozen import FrozenGroups
+from boundary_jax.rollout.frozen import FrozenGroups
 from boundary_jax.trajectory import Group, Question, Trajectory
 
 Sample = Callable[[Sequence[tuple[Question, Draw]]], list[Trajectory]]  # It gives one rollout for each pair.

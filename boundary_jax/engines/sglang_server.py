@@ -9,9 +9,9 @@ import numpy as np
 import urllib3
 
 from boundary_jax.errors import InputError, ServiceError
-from boundary_jax.layouts import SPARE_TOKENS
+from boundary_jax.engines.layouts import SPARE_TOKENS
 from boundary_jax.model.huggingface import declared_architecture, find_model, stored_shapes
-from boundary_jax.rollout.snapshots import Snapshot
+from boundary_jax.engines.snapshots import Snapshot
 
 KEY_VARIABLE = "SGLANG_API_KEY"  # Not a config field, so that it is never saved.
 

@@ -21,11 +21,11 @@ from boundary_jax.retrieval.sources import open_retriever
 from boundary_jax.retrieval.tool import RetriedTool
 from boundary_jax.rollout.agent import Agent
 from boundary_jax.rollout.environment import Environment
-from boundary_jax.rollout.jax_engine import JaxEngine
-from boundary_jax.rollout.sglang_engine import SglangEngine
-from boundary_jax.rollout.sglang_server import Server
-from boundary_jax.rollout.snapshots import Snapshots
-from boundary_jax.rollout.tokenizer import Tokenizer
+from boundary_jax.engines.jax_engine import JaxEngine
+from boundary_jax.engines.sglang_engine import SglangEngine
+from boundary_jax.engines.sglang_server import Server
+from boundary_jax.engines.snapshots import Snapshots
+from boundary_jax.model.tokenizer import Tokenizer
 from boundary_jax.training.loss import LossSettings
 from boundary_jax.training.update import Trainer, UpdateSettings
 

@@ -1,0 +1,1 @@
+"""An engine samples tokens: the embedded one in JAX, or SGLang servers."""
