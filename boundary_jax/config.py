@@ -72,7 +72,9 @@ _RANGES: dict[str, tuple[str, Callable[[float], bool]]] = {
     **dict.fromkeys(
         ("eval.top_p", "loss.flat_share", "method.known_share", "method.explore"), ("in (0, 1]", lambda x: 0 < x <= 1)
     ),
-    **dict.fromkeys(("dapo.overlong_share", "method.memory"), ("in [0, 1]", lambda x: 0 <= x <= 1)),
+    **dict.fromkeys(
+        ("dapo.overlong_share", "method.memory", "method.greedy_share"), ("in [0, 1]", lambda x: 0 <= x <= 1)
+    ),
     "method.doubt": ("in [0, 0.5]", lambda x: 0 <= x <= 0.5),
     "loss.dual_clip": ("0 or above 1", lambda x: x == 0 or x > 1),
 }

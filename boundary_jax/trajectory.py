@@ -83,6 +83,7 @@ class Trajectory:
     truncated_results: int = 0
     unknown_tokens: int = 0  # Sampled ids that the tokenizer does not have.
     query_confidence: float | None = None  # The lowest probability of a token in a query; 1 with no search.
+    greedy: bool = False  # Its tokens were not drawn from the policy's distribution, so the RL loss leaves it out.
     decisions: "tuple[Decision, ...]" = ()  # Under a decider. In training they go on past the one that ended it.
 
     @property

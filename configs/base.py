@@ -59,7 +59,6 @@ def defaults() -> ConfigDict:
             "rollout": {
                 "engine": "jax",
                 "temperature": 1.0,
-                "top_k": 0,
                 "max_searches": 3,
                 "max_prompt_tokens": 1536,
                 "max_response_tokens": 8192,

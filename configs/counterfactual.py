@@ -17,8 +17,6 @@ def get_config(variant: str | None = None, method: type[Method] = Counterfactual
     config = base.choose_variant(config, variant, tuple(base.BACKBONES))
     if variant == "small":
         config.steps, config.data.questions_per_step, config.optimizer.learning_rate = 200, 32, 4e-4
-        # The branches do the exploring, and the critic must learn what greedy drafts are worth.
-        config.rollout.top_k = 1
         base.tune_method(config, group_size=1, decision_weight=0.1)
     if variant == "world":
         config.steps, config.optimizer.learning_rate = 90, 1.5e-4  # As for `joint`, larger steps wear recall away.

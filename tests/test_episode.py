@@ -13,7 +13,7 @@ from boundary_jax.rewards.grpo import Grpo
 from boundary_jax.rewards.method import Draw, Signal
 from boundary_jax.rewards.saas import Saas
 from boundary_jax.rollout.agent import Agent
-from boundary_jax.rollout.engine import GREEDY, Completion, Finish, Sampling
+from boundary_jax.rollout.engine import GREEDY, Completion, Finish
 from boundary_jax.rollout.episode import Task
 from boundary_jax.training.groups import Batches
 from boundary_jax.training.packing import example_of, pack
@@ -244,9 +244,7 @@ def test_an_overlong_prompt_names_its_question(qwen3):
 
 
 def batches(agent, method, questions):
-    return Batches(
-        agent, method, questions, None, len(questions), rounds=1, overlong_share=0, sampling=Sampling(), seed=0
-    )
+    return Batches(agent, method, questions, None, len(questions), rounds=1, overlong_share=0, temperature=1, seed=0)
 
 
 def test_redraws_replace_the_group_with_fresh_seeds(qwen3):

@@ -17,7 +17,8 @@ from boundary_jax.rewards.answers import against_golds
 from boundary_jax.rewards.method import Choice, Method, Signal, checked_signal
 from boundary_jax.trajectory import Action, Author, Ending, Group, Passage, Question, Search, Span, Trajectory
 
-_KEPT = ("weight_version", "truncated_results", "unknown_tokens", "query_confidence")  # A method may read these too.
+# A method may read these too.
+_KEPT = ("weight_version", "truncated_results", "unknown_tokens", "query_confidence", "greedy")
 _NO_ID = -1  # Rows keep how many tokens a span had, and not which.
 
 

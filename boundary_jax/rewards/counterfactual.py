@@ -11,7 +11,7 @@ from boundary_jax.errors import InputError
 from boundary_jax.rewards.advantages import center
 from boundary_jax.rewards.answers import exact_match
 from boundary_jax.rewards.critic import SIGNALS, Critic, features_of, read_paths
-from boundary_jax.rewards.method import DECISIONS, Choice, Method, Signal
+from boundary_jax.rewards.method import DECISIONS, Choice, Draw, Method, Signal
 from boundary_jax.rewards.stage import State
 from boundary_jax.trajectory import Action, Decider, Decision, Group, Outcome, Question, Span, Trajectory
 
@@ -52,6 +52,8 @@ class Counterfactual(Method):
     """The branches teach a critic what each action earns, and the policy which is best and how to do each well."""
 
     group_size: int = 2  # Paths for each question.
+    # This share of the questions gets one greedy path instead, since a sampled reading understates what a search gains.
+    greedy_share: float = 0.3
     wrong_cost: float = 0.25
     search_cost: float = 0.18
     explore: float = 0.2  # The chance of playing out a further search after a right draft.
@@ -70,6 +72,11 @@ class Counterfactual(Method):
         """1 if right, 0 for abstaining and otherwise -wrong_cost, less search_cost for each search."""
         score = 0.0 if outcome.valid and outcome.abstained else self._answer_value(outcome, golds)
         return score - self.search_cost * outcome.searches
+
+    def request(self, questions: Sequence[Question], groups: Sequence[Group], state: State) -> list[Draw]:
+        greedy = round(self.greedy_share * len(questions))
+        draws = super().request(questions, groups, state)
+        return [replace(draw, size=1, greedy=True) if draw.index < greedy else draw for draw in draws]
 
     def initial_state(self) -> State:
         return {**super().initial_state(), DECISIONS: {}}
@@ -130,6 +137,8 @@ class Counterfactual(Method):
         places: dict[tuple[int, bool], dict[int, list[tuple[Sequence[Span], float]]]] = defaultdict(dict)
         for number, (group, paths) in enumerate(zip(groups, earned, strict=True)):
             for rollout, path in zip(group.trajectories, paths, strict=True):
+                if rollout.greedy:
+                    continue
                 done = 0
                 for depth, (decision, values) in enumerate(zip(rollout.decisions, path, strict=True)):
                     leading, done = decision.spans[done:], len(decision.spans)

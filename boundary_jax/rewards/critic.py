@@ -15,7 +15,7 @@ from boundary_jax.rewards.answers import holds_answer, normalize
 from boundary_jax.trajectory import Action, Decision, Question
 
 # How many features each kind of signal has, in their order.
-SIGNALS = {"preference": 1, "probability": 4, "evidence": 4}
+SIGNALS = {"preference": 1, "probability": 4, "evidence": 4, "decoding": 1}
 
 _RIDGE = 0.3
 _GAIN_RIDGE = 3.0
@@ -66,7 +66,7 @@ def features_of(question: Question, earlier: Sequence[Decision], decision: Decis
     asked, names = _words(question.text), _words(" ".join(w for w in question.text.split()[1:] if not w.islower()))
     covered = max((_letters(asked & words) for words in support), default=0) / max(1, _letters(asked))
     evidence = (bool(support), covered, any(names <= words for words in support), repeated)
-    return tuple(round(float(value), 4) for value in (*preference, *probability, *evidence))
+    return tuple(round(float(value), 4) for value in (*preference, *probability, *evidence, decision.draft.greedy))
 
 
 def _logprob(decision: Decision) -> float:

@@ -25,6 +25,7 @@ class Draw:
     replace: bool = False
     prefix: tuple[Span, ...] = ()  # The first spans of a rollout of that group, from which they branch.
     opening: str = ""  # Text that they are made to write first.
+    greedy: bool = False  # They are decoded as in deployment, and stay out of the RL loss.
 
 
 @dataclass(frozen=True)

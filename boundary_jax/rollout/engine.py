@@ -18,6 +18,10 @@ class Sampling:
     top_k: int = 0  # 0 keeps every token.
     repetition_penalty: float = 1.0
 
+    @property
+    def greedy(self) -> bool:
+        return self.temperature == 0 or self.top_k == 1
+
 
 GREEDY = Sampling(temperature=0.0)
 

@@ -31,6 +31,7 @@ class Task:
     seed: tuple[int, ...]
     prefix: tuple[Span, ...] = ()  # The first spans of an earlier rollout of this question, from which it branches.
     opening: str = ""  # Text that the policy is made to write first.
+    greedy: bool = False  # It is decoded greedily, with log-probs at the sampling's temperature.
 
 
 @dataclass(frozen=True)
@@ -153,6 +154,7 @@ class Episode:
             prompt=state.prompt,
             ending=state.ending,
             weight_version=state.weight_version,
+            greedy=self.sampling.greedy,
             truncated_results=sum(span.truncated for span in spans),
             unknown_tokens=sum(self.env.tokenizer.count_unknown(span.tokens) for span in spans if span.sampled),
             query_confidence=math.exp(min([0.0, *itertools.chain(*map(self._query_logprobs, asking))])),

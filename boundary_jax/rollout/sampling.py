@@ -25,7 +25,7 @@ def sample(
     `seen` marks the tokens of each row's context, and is needed only for a repetition penalty.
     """
     logits = _scale(logits, seen, sampling)
-    if sampling.temperature == 0 or sampling.top_k == 1:
+    if sampling.greedy:
         tokens = jnp.argmax(logits, axis=-1)[rows]
     else:
         tokens = _draw(_truncate(logits, sampling), rows, uniforms)

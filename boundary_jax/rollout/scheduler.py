@@ -4,6 +4,7 @@ import itertools
 import threading
 from collections.abc import Mapping
 from concurrent.futures import Future, wait
+from dataclasses import replace
 from typing import Any
 
 from boundary_jax.retrieval.retriever import Retriever
@@ -44,7 +45,7 @@ class Scheduler:
 
     def add(self, task: Task, sampling: Sampling, decider: Decider | None = None) -> int:
         """Returns the rollout's name. A task that branches from a prefix or an opening plays on without the decider."""
-        episode = Episode(self._env, task, sampling, next(self._names))
+        episode = Episode(self._env, task, replace(sampling, top_k=1) if task.greedy else sampling, next(self._names))
         self._waiting[episode.rollout] = (
             play_deciding(episode, decider) if decider and not (task.prefix or task.opening) else episode.play()
         )

@@ -68,6 +68,7 @@ def _credited(group: Group, signal: Signal) -> Iterator[tuple[Trajectory, dict[i
         (branch, advantage)
         for trajectory, advantage in zip(group.trajectories, signal.advantages or (), strict=True)
         for branch in trajectory.branches
+        if not trajectory.greedy
     ]
     shared: dict[Span, list[float]] = defaultdict(list)
     for branch, advantage in branches:

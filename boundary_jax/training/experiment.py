@@ -108,7 +108,7 @@ def open_experiment(given: ConfigDict, run: RunFolder, learner: Learner) -> Iter
             size=config.data.questions_per_step,
             rounds=config.dapo.rounds,
             overlong_share=config.dapo.overlong_share,
-            sampling=Sampling(config.rollout.temperature, top_k=config.rollout.top_k),
+            temperature=config.rollout.temperature,
             seed=config.seed,
         )
         if frozen:
@@ -137,4 +137,4 @@ def _sample_frozen(config: ConfigDict, start: Path, batches: Batches, frozen: Fr
     if missing := frozen.missing(visits):
         weights = plain_weights(str(start) if config.frozen.model == START else config.frozen.model, config)
         batches.agent.engine.load(weights, 0)
-        frozen.sample(batches.agent, weights_digest(weights), missing, batches.sampling, config.seed)
+        frozen.sample(batches.agent, weights_digest(weights), missing, Sampling(batches.temperature), config.seed)

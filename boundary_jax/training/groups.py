@@ -29,6 +29,8 @@ class Batch(NamedTuple):
 
 @dataclass(frozen=True)
 class Batches:
+    """Sampling is never truncated here: the update assumes that tokens came from the whole distribution."""
+
     agent: Agent
     method: Method
     questions: Sequence[Question]
@@ -36,7 +38,7 @@ class Batches:
     size: int
     rounds: int  # Above 1, DAPO's refill.
     overlong_share: float
-    sampling: Sampling
+    temperature: float
     seed: int
 
     def questions_at(self, step: int) -> list[list[Question]]:
@@ -51,10 +53,10 @@ class Batches:
 
         def sample(wanted: Sequence[tuple[Question, Draw]]) -> list[Trajectory]:
             tasks = [
-                Task(question, draw.search_enabled, (self.seed, step, n), tuple(draw.prefix), draw.opening)
-                for n, (question, draw) in enumerate(wanted, start=len(drawn))
+                Task(question, d.search_enabled, (self.seed, step, n), tuple(d.prefix), d.opening, d.greedy)
+                for n, (question, d) in enumerate(wanted, start=len(drawn))
             ]
-            drawn.extend(agent.run(tasks, self.sampling, scheduler=scheduler))
+            drawn.extend(agent.run(tasks, Sampling(self.temperature), scheduler=scheduler))
             return drawn[len(drawn) - len(tasks) :]
 
         groups: list[Group] = []
