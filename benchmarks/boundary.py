@@ -18,7 +18,6 @@ from absl import app, flags, logging
 from tabulate import tabulate
 
 import boundary_jax
-from boundary_jax.runs.allocator import keep_freed_memory
 from boundary_jax.api import Answer, SearchAgent
 from boundary_jax.config import load_config
 from boundary_jax.data.jsonl import read_records, write_records
@@ -26,6 +25,7 @@ from boundary_jax.data.questions import question_record, read_questions, split_q
 from boundary_jax.evaluation.metrics import reliability
 from boundary_jax.protocol import first_block
 from boundary_jax.rewards.answers import exact_match
+from boundary_jax.runs.allocator import keep_freed_memory
 from boundary_jax.trajectory import Decision, Question, Span
 
 TRAIN = flags.DEFINE_string("train", None, "A source of training questions.", required=True)

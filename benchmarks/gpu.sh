@@ -20,7 +20,7 @@ shopt -s nullglob
 packages=$scratch/packages
 mkdir "$packages"
 for wheel in "${WHEELS:-.wheels}"/*.whl; do "$python" -m zipfile --extract "$wheel" "$packages"; done
-cp -r boundary_jax "$packages" && cp -r configs "$packages/boundary_jax"
+cp -r boundary_jax "$packages"
 export PYTHONPATH=$packages HF_HUB_OFFLINE=1 XLA_PYTHON_CLIENT_PREALLOCATE=false XLA_PYTHON_CLIENT_MEM_FRACTION=0.9
 export PYTHONSAFEPATH=1 # So that the checkout, whose configs lie elsewhere, does not hide that copy.
 

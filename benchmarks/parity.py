@@ -8,15 +8,15 @@ import optax
 from absl import app, flags
 from flax import nnx
 
+from boundary_jax.engines.cached_model import CachedModel, Chunks
 from boundary_jax.model.architecture import read_architecture
 from boundary_jax.model.backbones import KNOWN_CONFIGS
 from boundary_jax.model.decoder import Decoder, ModelSpec
 from boundary_jax.model.fused_attention import choose_attention
 from boundary_jax.model.sharding import make_mesh, replicated
 from boundary_jax.model.weights import weights_of
-from boundary_jax.engines.cached_model import CachedModel, Chunks
-from boundary_jax.training.loss import LossSettings
 from boundary_jax.training.packing import Example
+from boundary_jax.training.settings import LossSettings
 from boundary_jax.training.update import Trainer, UpdateSettings
 
 CANDIDATE = flags.DEFINE_enum("candidate", "cudnn", ["cudnn", "xla"], "The fused attention.")
@@ -32,11 +32,11 @@ def main(_: list[str]) -> None:
     size = LENGTH.value // 4
     tokens = np.random.default_rng(0).integers(shape.vocab_size, size=(4, size), dtype=np.int32)
     tokens[:, :9] = tokens[0, :9]
-    examples = [Example(row, np.arange(1, size), np.full(size - 1, np.nan), 1.0, 1e-3) for row in tokens]
+    examples = [Example(row, np.arange(size) > 0, np.full(size - 1, np.nan), 1.0, 1e-3) for row in tokens]
     examples[0] = dataclasses.replace(examples[0], unit=1)
 
     def update(spec: ModelSpec) -> tuple[np.ndarray, dict]:
-        trainer = Trainer(spec, weights, mesh, LossSettings(), UpdateSettings(LENGTH.value))
+        trainer = Trainer(spec, weights, mesh, LossSettings(), UpdateSettings(LENGTH.value), optax.identity())
         (rows,) = trainer.pack(examples)
         return np.asarray(trainer.logprobs(rows))[rows.terms.unit == 1], trainer.gradient([rows])[0]
 

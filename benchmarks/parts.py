@@ -69,24 +69,25 @@ def measure_boundary_jax() -> None:
     import jax
     import jax.numpy as jnp
 
-    from boundary_jax.model.architecture import read_architecture
-    from boundary_jax.model.decoder import ModelSpec
-    from boundary_jax.model.fused_attention import choose_attention
-    from boundary_jax.model.matmul import product
-    from boundary_jax.model.sharding import make_mesh
-    from boundary_jax.model.weights import sharded_shapes
     from boundary_jax.engines.cached_model import BLOCK, CachedModel, Chunks
     from boundary_jax.engines.engine import Sampling
     from boundary_jax.engines.sampling import sample
-    from boundary_jax.training.loss import LossSettings
+    from boundary_jax.model.architecture import read_architecture
+    from boundary_jax.model.decoder import ModelSpec
+    from boundary_jax.model.fused_attention import choose_attention
+    from boundary_jax.model.matmul import matmul
+    from boundary_jax.model.sharding import make_mesh
+    from boundary_jax.model.weights import sharded_shapes
+    from boundary_jax.training.optimizer import adamw
     from boundary_jax.training.packing import Example
+    from boundary_jax.training.settings import LossSettings, OptimizerSettings
     from boundary_jax.training.update import Trainer, UpdateSettings
 
     shape, mesh, rng = read_architecture(SHAPES[SHAPE.value]), make_mesh(1, 1, 1), np.random.default_rng(0)
     on_cpu = jax.default_backend() == "cpu"
     side = 2048 if on_cpu else 8192
     square = jax.random.normal(jax.random.key(0), (side, side), jnp.bfloat16)
-    multiply = jax.jit(lambda x: product("ti,oi->to", "bfloat16", x, x, "bfloat16"))
+    multiply = jax.jit(lambda x: matmul("ti,oi->to", "bfloat16", x, x, "bfloat16"))
     report("product GFLOP", 2 * side**3 / 1e9, lambda: multiply(square).block_until_ready())
 
     def weights(dtype: str) -> dict:
@@ -115,14 +116,18 @@ def measure_boundary_jax() -> None:
     model = None  # Frees its cache.
 
     settings = UpdateSettings(ROW.value, head_chunk=64 if on_cpu else 1024)
+    optimizer = adamw(OptimizerSettings(), lambda _: 1e-6)
     attention = choose_attention(shape, "bfloat16", settings.padded_row_tokens, mesh)
     print(f"Attention: {attention}, on {jax.devices()[0].device_kind}.", file=sys.stderr)
     spec = ModelSpec(shape, remat=REMAT.value, lora_rank=RANK.value, attention=attention)
-    trainer = Trainer(spec, weights("bfloat16" if RANK.value else "float32"), mesh, LossSettings(), settings)
+    trainer = Trainer(spec, weights("bfloat16" if RANK.value else "float32"), mesh, LossSettings(), settings, optimizer)
     tokens, scored = update_batch()
     places = np.arange(tokens.shape[1])[-scored:]
-    examples = [Example(row.astype(np.int32), places, np.full(scored, np.nan), 1.0, 1 / tokens.size) for row in tokens]
-    report("update", tokens.size, lambda: trainer.step([examples], 1e-6))
+    examples = [
+        Example(row.astype(np.int32), np.isin(range(len(row)), places), np.full(scored, np.nan), 1.0, 1 / tokens.size)
+        for row in tokens
+    ]
+    report("update", tokens.size, lambda: trainer.step([examples]))
 
 
 def measure_transformers() -> None:

@@ -17,9 +17,9 @@ from boundary_jax.analysis.intervals import over_seeds
 from boundary_jax.config import make_method
 from boundary_jax.data.jsonl import read_records
 from boundary_jax.rewards.joint import Joint
-from boundary_jax.runs.folder import RunFolder
 from boundary_jax.rollout.collector import sample_groups
-from boundary_jax.trajectory import Outcome, Question, Trajectory
+from boundary_jax.runs.folder import RunFolder
+from boundary_jax.trajectory import Outcome, Question, Trajectory, variant_name
 
 
 def replay(run: RunFolder, memory: float) -> Iterator[dict[str, float]]:
@@ -30,10 +30,13 @@ def replay(run: RunFolder, memory: float) -> Iterator[dict[str, float]]:
         for _, row in read_records(run.rollouts("train", step)):
             question = Question(row["question_id"], row["question"], tuple(row["golden_answers"]))
             outcome = Outcome(row["prediction"], row["valid"], row["abstained"], row["tool_calls"])
-            saved[question, row["search_enabled"]].append(Trajectory(outcome))
+            saved[question, variant_name(row["search_enabled"])].append(Trajectory(outcome))
             labels[question] = row["label"]
         groups = sample_groups(
-            lambda prompts, saved=saved: [saved[p].pop(0) for p in prompts], method, [*labels], state
+            lambda prompts, saved=saved: [saved[q, draw.variant].pop(0) for q, draw in prompts],
+            method,
+            [*labels],
+            state,
         )
         for group, signal in zip(groups, method.signal(groups, state, random.Random(0)), strict=True):
             if not group.search_enabled:

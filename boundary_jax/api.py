@@ -9,17 +9,18 @@ from typing import Any
 import jax
 from ml_collections import ConfigDict
 
-from boundary_jax.config import check_config, for_reading, load_config, pinned, with_overrides
-from boundary_jax.runs.agents import load_agent
+from boundary_jax.config import load_config, with_overrides
+from boundary_jax.engines.engine import GREEDY, Sampling
 from boundary_jax.errors import InputError
 from boundary_jax.retrieval.retriever import CachedRetriever, Retriever
 from boundary_jax.retrieval.tool import RetriedTool
 from boundary_jax.rollout.agent import Agent
-from boundary_jax.engines.engine import GREEDY, Sampling
 from boundary_jax.rollout.episode import Task
+from boundary_jax.runs import train as training
 from boundary_jax.runs.folder import RunFolder
-from boundary_jax.training import loop
-from boundary_jax.trajectory import Passage, Question, Search, Trajectory
+from boundary_jax.runs.policy import load_agent
+from boundary_jax.runs.settings import for_reading, resolve
+from boundary_jax.trajectory import SEARCH, Passage, Question, Search, Trajectory
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ class SearchAgent:
         asked = [Question(str(number), text.strip(), ()) for number, text in enumerate(questions, start=1)]
         with self._lock:
             self.agent.env.check(asked)
-            rollouts = self.agent.run([Task(question, True, (seed, n)) for n, question in enumerate(asked)], sampling)
+            rollouts = self.agent.run([Task(question, SEARCH, (seed, n)) for n, question in enumerate(asked)], sampling)
         answers = []
         for question, rollout in zip(asked, rollouts, strict=True):
             outcome = rollout.outcome
@@ -82,9 +83,9 @@ def load(
     if step is not None and not run:
         raise InputError("an export holds one step; `step` is for a run's folder")
     config = for_reading(run.config(), overrides or {}) if run else load_config(str(path))
-    check_config(config := with_overrides(config, overrides or {}))
+    settings = resolve(with_overrides(config, overrides or {}), run)
     tool = None if retriever is None else CachedRetriever(RetriedTool(retriever))
-    return SearchAgent(*load_agent(pinned(config), run, step, retriever=tool))
+    return SearchAgent(*load_agent(settings, run, step, retriever=tool))
 
 
 def train(config: ConfigDict | str, workdir: str | Path, overrides: Mapping[str, Any] | None = None) -> RunFolder:
@@ -93,7 +94,7 @@ def train(config: ConfigDict | str, workdir: str | Path, overrides: Mapping[str,
     from boundary_jax.analysis.report import check_report, write_report
 
     check_report(RunFolder(workdir).report)
-    run = loop.train(config, workdir)
+    run = training.train(config, workdir)
     if jax.process_index() == 0:
         write_report([run.path], run.report)
     return run

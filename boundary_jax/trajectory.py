@@ -6,6 +6,13 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 Tokens = tuple[int, ...]
+# A prompt variant is named. Every config has these two, and a method may add others, under which the policy may search.
+SEARCH, NO_SEARCH = "search", "no_search"
+
+
+def variant_name(variant: str | bool) -> str:
+    """A user's method may also write True for `search`, and False for `no_search`."""
+    return variant if isinstance(variant, str) else SEARCH if variant else NO_SEARCH
 
 
 @dataclass(frozen=True)
@@ -72,6 +79,15 @@ class Outcome:
 
 
 @dataclass(frozen=True)
+class Score:
+    """A scorer gives one of these for each rollout."""
+
+    correctness: float  # This is the reward before any boundary term.
+    turns: tuple[float, ...] = ()  # It may also have a value for each of the policy's turns.
+    method: object = field(default=None, compare=False, repr=False)  # Its scorer gave this, and no other reads it.
+
+
+@dataclass(frozen=True)
 class Trajectory:
     """One rollout. One that was read from text has no tokens and can be scored but not trained on."""
 
@@ -84,6 +100,7 @@ class Trajectory:
     unknown_tokens: int = 0  # Sampled ids that the tokenizer does not have.
     query_confidence: float | None = None  # The lowest probability of a token in a query; 1 with no search.
     greedy: bool = False  # Its tokens were not drawn from the policy's distribution, so the RL loss leaves it out.
+    score: Score | None = None
     decisions: "tuple[Decision, ...]" = ()  # Under a decider. In training they go on past the one that ended it.
 
     @property
@@ -158,10 +175,17 @@ class Group:
 
     index: int  # The question's place in its batch, which tells apart two visits to one question.
     question: Question
-    search_enabled: bool
+    variant: str
     trajectories: tuple[Trajectory, ...]
     redraws: int = 0
     frozen: bool = False  # Sampled once before training, by another policy than the one being trained.
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "variant", variant_name(self.variant))
+
+    @property
+    def search_enabled(self) -> bool:
+        return self.variant != NO_SEARCH
 
     @property
     def outcomes(self) -> list[Outcome]:

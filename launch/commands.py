@@ -9,13 +9,12 @@ from pathlib import Path
 
 from absl import flags
 
-from boundary_jax.cli.arguments import define_config_flag, parse_config, parse_flags, split_overrides
-from boundary_jax.config import context_tokens, pinned
-from boundary_jax.errors import InputError
+from boundary_jax.cli.arguments import define_config_flag, parse_flags, parse_settings, split_overrides
 from boundary_jax.engines.layouts import ALONE, SPARE_TOKENS
+from boundary_jax.errors import InputError
 from boundary_jax.runs.folder import RunFolder
+from boundary_jax.runs.wiki18 import or_wiki18
 from boundary_jax.urls import QUERY_VARIABLE, hide_keys, is_hidden
-from boundary_jax.runs.wiki18 import default_to_wiki18
 
 from gpus import Layout, lay_out, visible_gpus
 from processes import Command
@@ -46,15 +45,15 @@ class Commands:
         self._config_flag = f"--config={values.config}"
         urls = [f"--config.rollout.urls=http://{host}:{port}" for host, port in self.servers]
         self._overrides = [*_with(self._overrides, {"rollout.engine": options.engine}), *urls]
-        self.config = pinned(parse_config(values, [*own, *self._overrides]))
-        default_to_wiki18(self.config)
-        if "?" in (url := self.config.retrieval.url or "") and not is_hidden(url):
+        self.settings = parse_settings(values, [*own, *self._overrides])
+        self._retrieval = or_wiki18(self.settings.retrieval)
+        if "?" in (url := self._retrieval.url or "") and not is_hidden(url):
             os.environ[QUERY_VARIABLE] = url.partition("?")[2]  # Anyone could read it in a child's arguments.
             self._overrides = _with(self._overrides, {"retrieval.url": hide_keys(url)})
         # BM25 over a bare corpus needs no GPU and no time to load, so it stays in the trainer.
-        self._serves = bool(self.config.retrieval.index) and not self.config.retrieval.url
+        self._serves = bool(self._retrieval.index) and not self._retrieval.url
         self.weights = self._weights_folder() if self.servers else None
-        self.dtype = self.config.model.dtype
+        self.dtype: str = self.settings.model.dtype
         if self.dtype == "auto" and self.servers:
             self.dtype = "bfloat16" if options.device == "gpu" else _cpu_dtype()
 
@@ -70,7 +69,7 @@ class Commands:
 
     def _weights_folder(self) -> Path:
         """Several nodes must agree on its name, and a job that starts again must find what a killed one left."""
-        parent = self.config.rollout.weights_folder or (self.logs if self.several else "/dev/shm")
+        parent = self.settings.rollout.weights_folder or (self.logs if self.several else "/dev/shm")
         name = hashlib.sha256(bytes(self.run.path)).hexdigest()[:16] if self.several else secrets.token_hex(8)
         return Path(parent).expanduser().resolve() / f"boundary-jax-{name}"
 
@@ -82,7 +81,7 @@ class Commands:
         """The encoder runs on the CPU. The index goes on the servers' GPUs, and counts against their share."""
         if not self._serves or self._options.node:
             return None
-        given = [f"--{name}={value}" for name in _SERVED if (value := self.config.retrieval[name])]
+        given = [f"--{name}={value}" for name in _SERVED if (value := getattr(self._retrieval, name))]
         gpus = [gpu for server in self.layout.servers for gpu in server]
         arguments = [self._program, "serve", *given, f"--port={self.retriever_port}", "--gpu" if gpus else "--nogpu"]
         return Command(arguments, _ON_CPU | _seeing(gpus))
@@ -91,7 +90,7 @@ class Commands:
         options, gpus = self._options, self.layout.servers[number]
         arguments = [str(Path(__file__).with_name("sglang_server.sh")), options.sglang_venv, options.device, model]
         arguments += [str(self.server_ports[number]), f"--dtype={self.dtype}", "--log-level-http=warning"]
-        arguments += [f"--context-length={context_tokens(self.config) + SPARE_TOKENS}"]
+        arguments += [f"--context-length={self.settings.rollout.context_tokens + SPARE_TOKENS}"]
         if gpus:
             arguments += [f"--tp-size={len(gpus)}", f"--mem-fraction-static={fraction}"]
         if options.node:
@@ -104,7 +103,7 @@ class Commands:
         options = self._options
         fields = self._retrieval_fields() | ({"rollout.weights_folder": self.weights} if self.weights else {})
         if self.layout.trainer and self.servers and "rollout.concurrency" not in map(_field, self._overrides):
-            fields["rollout.concurrency"] = max(self.config.rollout.concurrency, _ROLLOUTS_PER_SERVER)
+            fields["rollout.concurrency"] = max(self.settings.rollout.concurrency, _ROLLOUTS_PER_SERVER)
         command = ["eval", f"--output={self.run.path}/test.json", *options.eval_flag] if options.eval else ["train"]
         arguments = [self._program, *command, self._config_flag, f"--workdir={self.run.path}"]
         arguments += _with(self._overrides, fields)

@@ -6,8 +6,8 @@ import subprocess
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from boundary_jax.errors import InputError
 from boundary_jax.engines.layouts import SHARES
+from boundary_jax.errors import InputError
 
 _ASSUMED_GPUS = 8  # By a dry run on a machine that has none.
 

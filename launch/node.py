@@ -16,8 +16,8 @@ from pathlib import Path
 import filelock
 from absl import flags
 
-from boundary_jax.errors import InputError
 from boundary_jax.engines.layouts import SERVER_GPUS, SHARES
+from boundary_jax.errors import InputError
 from boundary_jax.urls import hide_keys_in
 
 import preflight
@@ -77,7 +77,7 @@ def _parse() -> tuple[argparse.Namespace, list[str]]:
 def _show(commands: Commands, setup: bool) -> None:
     print(commands.prepare(Path("prepared.json")))
     if not setup:
-        model, share = commands.config.model.name or "WORLD_MODEL", commands.layout.server_share
+        model, share = commands.settings["model.name"], commands.layout.server_share
         servers = [commands.server(number, model, share) for number in range(len(commands.server_ports))]
         print(*filter(None, [commands.retriever(), *servers, commands.trainer()]), sep="\n")
 
@@ -95,7 +95,7 @@ def _launch(commands: Commands, options: argparse.Namespace) -> int:
         prepared = json.loads((scratch / "prepared.json").read_text())
         _claim(commands, options.node, folders)
         if not (options.nopreflight or options.node or options.eval):
-            preflight.check_run_folder(commands.run, commands.config, Path(prepared["model"]), prepared["trained"])
+            preflight.check_run_folder(commands.run, commands.settings, Path(prepared["model"]), prepared["trained"])
             if commands.weights:
                 preflight.check_weights_folder(commands.weights.parent, prepared["parameters"], commands.dtype)
         _start_services(supervisor, commands, options, prepared["model"])

@@ -6,10 +6,9 @@ import socket
 from collections.abc import Iterable
 from pathlib import Path
 
-from ml_collections import ConfigDict
-
 from boundary_jax.errors import InputError
 from boundary_jax.runs.folder import RunFolder
+from boundary_jax.runs.settings import Settings
 
 _CHECKPOINT_BYTES = 12  # For a trained parameter: float32, and Adam's two moments.
 
@@ -27,9 +26,9 @@ def check_faiss() -> None:
         raise InputError("faiss-cpu and faiss-gpu overwrite each other's files; uninstall both, then install one")
 
 
-def check_run_folder(run: RunFolder, config: ConfigDict, model: Path, trained: int) -> None:
+def check_run_folder(run: RunFolder, settings: Settings, model: Path, trained: int) -> None:
     """It holds a copy of the model, the latest checkpoints, the best, and one that is being written."""
-    checkpoints = min(config.checkpoint.keep + 2, config.steps)
+    checkpoints = min(settings.checkpoint.keep + 2, settings.steps)
     needed = _size(model.glob("*.safetensors")) + checkpoints * trained * _CHECKPOINT_BYTES
     held = _size([*run.start.glob("*"), *run.checkpoints.rglob("*")])
     _check_room(run.path, needed - held, "the model and its checkpoints", "use another --workdir")

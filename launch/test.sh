@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # usage: launch/test.sh [--all] [PYTEST ARGUMENT ...]
 #
-# Installs the project in a virtual environment of its own, then runs ruff, mypy and pytest.
+# Installs the project in a virtual environment of its own, then runs ruff, import-linter, mypy and pytest.
 # --all adds the slow tests: SGLang, which it installs, the browser, notebooks, faults and packaging. It needs
 # `chromium` on the PATH, or else Playwright's own. VENV and SGLANG_VENV name the environments, PYTHON the interpreter.
 set -euo pipefail
@@ -22,5 +22,6 @@ fi
 
 "$venv/bin/ruff" check .
 "$venv/bin/ruff" format --check .
+"$venv/bin/lint-imports"
 "$venv/bin/mypy"
 OMP_NUM_THREADS=1 "$venv/bin/python" -m pytest --numprocesses=2 --dist=loadfile "${selection[@]}" "$@"

@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from boundary_jax.model.sharding import to_host
-from boundary_jax.training.learner import join
+from boundary_jax.runs.hosts import join
+from boundary_jax.training.optimizer import adam_state
 
 
 def update(model, mesh):
@@ -16,8 +17,8 @@ def update(model, mesh):
     from tests.test_update import EVERYTHING, batch, make_trainer, prompt_of
 
     trainer = make_trainer(model, EVERYTHING, mesh)
-    metrics = trainer.step(minibatches(*batch(), 2, EVERYTHING, prompt_of), 1e-3)
-    moments = to_host(trainer.state.first_moment)
+    metrics = trainer.step(minibatches(*batch(), 2, EVERYTHING, prompt_of))
+    moments = to_host(adam_state(trainer.state.optimizer).mu)
     return to_host(trainer.weights) | {f"moment/{name}": value for name, value in moments.items()}, metrics
 
 

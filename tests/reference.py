@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from boundary_jax.trajectory import Author
+from boundary_jax.trajectory import Author, variant_name
 
 
 def as_torch(weights):
@@ -66,7 +66,7 @@ def loss(model, weights, old_weights, start_weights, groups, signals, settings, 
     target_losses = []
     for group, signal in zip(groups, signals, strict=True):
         for target in signal.targets:
-            chosen = (group.trajectories[target.rollout], prompt_of(group.question, target.search_prompt))
+            chosen = (group.trajectories[target.rollout], prompt_of(group.question, variant_name(target.variant)))
             if not settings.dpo_beta:
                 target_losses.append(-target.weight * scores(weights, *chosen)[0].mean())
             elif target.rejected is not None:

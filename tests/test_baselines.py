@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 
 from boundary_jax.cli.main import run
-from boundary_jax.config import check_config, load_config, make_method, packaged_configs, pinned
+from boundary_jax.config import load_config, make_method, packaged_configs
 from boundary_jax.errors import InputError
 from boundary_jax.evaluation.metrics import answer_metrics
 from boundary_jax.rewards import baselines, dapo
@@ -18,6 +18,7 @@ from boundary_jax.rewards.grpo import Grpo
 from boundary_jax.rewards.method import Signal, Target
 from boundary_jax.rewards.rft import ReliableRft, Rft
 from boundary_jax.rewards.saas import Saas
+from boundary_jax.runs.settings import resolve
 from boundary_jax.trajectory import Author, Group, Outcome, Question, Span, Trajectory
 from tests import tiny
 from tests.test_episode import ANSWER, SEARCH, batches, play, scripted
@@ -94,8 +95,8 @@ def test_rejection_fine_tuning_keeps_right_answers_or_else_abstentions():
         [t.rollout for t in s.targets] for method in (Rft(), ReliableRft()) for s in signals(method, MIXED, unsolved)
     ]
     assert kept == [[0], [], [0], [1]]
-    assert signals(Rft(), replace(MIXED, search_enabled=False)) == [
-        Signal([1, 0, 0, 0, -1], reinforce=False, targets=[Target(0, 1.0, search_prompt=True)])
+    assert signals(Rft(), replace(MIXED, variant="no_search")) == [
+        Signal([1, 0, 0, 0, -1], reinforce=False, targets=[Target(0, 1.0, "search")])
     ]
 
 
@@ -167,8 +168,7 @@ def test_only_abstaining_is_right_on_an_unanswerable_question(method):
 def test_every_packaged_config_is_valid_and_differs_from_the_others(variant):
     seen = set()
     for name in packaged_configs():
-        config = pinned(load_config(name + variant))
-        check_config(config)
+        config = resolve(load_config(name + variant)).config
         make_method(config)
         seen.add(config.to_json(sort_keys=True))
     # At the paper's size, `akbe` already makes several updates a step, and so equals `akbe_grpo`.

@@ -7,8 +7,9 @@ from absl import flags
 from boundary_jax.cli import train
 from boundary_jax.cli.arguments import parse_config
 from boundary_jax.cli.main import run
-from boundary_jax.config import check_config, load_config, make_method, pinned
+from boundary_jax.config import load_config, make_method
 from boundary_jax.runs import experiment
+from boundary_jax.runs.settings import resolve
 from tests import tiny
 
 
@@ -39,8 +40,7 @@ def test_overrides():
 @pytest.mark.parametrize("method", ["grpo", "bapo", "saas", "akbe"])
 def test_packaged_configs(method):
     for variant in ("", ":qwen2.5-7b", ":small"):
-        config = pinned(load_config(method + variant))
-        check_config(config)
+        config = resolve(load_config(method + variant)).config
         assert type(make_method(config)).__name__.lower() == method
         assert (config.warm_start.demonstrations > 0) == (variant == ":small")
     assert config.loss.kl == config.loss.entropy == 0

@@ -14,17 +14,17 @@ import boundary_jax
 from boundary_jax.cli.main import run
 from boundary_jax.config import load_config
 from boundary_jax.data.questions import read_questions
+from boundary_jax.engines.engine import GREEDY, Completion, Finish, Sampling
 from boundary_jax.errors import InputError
 from boundary_jax.rewards.counterfactual import Counterfactual
 from boundary_jax.rewards.critic import SIGNALS, Critic, Record
 from boundary_jax.rewards.method import DECISIONS
 from boundary_jax.rollout.agent import Agent
-from boundary_jax.engines.engine import GREEDY, Completion, Finish, Sampling
+from boundary_jax.rollout.collector import sampled_tokens
 from boundary_jax.rollout.episode import Task
 from boundary_jax.runs.folder import RunFolder
 from boundary_jax.training.examples import minibatches
-from boundary_jax.rollout.collector import sampled_tokens
-from boundary_jax.training.loss import LossSettings
+from boundary_jax.training.settings import LossSettings
 from boundary_jax.trajectory import Action, Author, Ending, Group, Passage, Span
 from tests import tiny
 from tests.test_episode import QUESTION, FixedRetriever, ScriptedEngine, batches
@@ -106,7 +106,7 @@ class Scripted:
 def decide(folder, decider, *scripts, **limits):
     env = tiny.environment(folder, **limits)
     agent = Agent(env, Drafting(env.tokenizer, scripts), FixedRetriever([Passage("", "It is red.")]), decider)
-    return agent, agent.run([Task(QUESTION, True, (n,)) for n in range(len(scripts))], GREEDY)
+    return agent, agent.run([Task(QUESTION, "search", (n,)) for n in range(len(scripts))], GREEDY)
 
 
 def turns(*answers):

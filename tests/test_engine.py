@@ -6,18 +6,18 @@ import pytest
 import torch
 import transformers
 
-from boundary_jax.errors import DivergenceError
-from boundary_jax.model.decoder import ModelSpec
-from boundary_jax.model.huggingface import load_weights, stored_architecture
-from boundary_jax.model.sharding import make_mesh
 from boundary_jax.engines import jax_engine
 from boundary_jax.engines.cached_model import CachedModel
 from boundary_jax.engines.engine import GREEDY, Finish, Request, Sampling
 from boundary_jax.engines.jax_engine import JaxEngine
 from boundary_jax.engines.sampling import sample
+from boundary_jax.errors import DivergenceError
+from boundary_jax.model.decoder import ModelSpec
+from boundary_jax.model.huggingface import load_weights, stored_architecture
+from boundary_jax.model.sharding import make_mesh
 from boundary_jax.model.tokenizer import Tokenizer
-from boundary_jax.training.loss import LossSettings
 from boundary_jax.training.packing import example_of
+from boundary_jax.training.settings import LossSettings
 from boundary_jax.training.update import Trainer, UpdateSettings
 from boundary_jax.trajectory import Author, Span
 from tests import tiny
@@ -190,14 +190,16 @@ def test_pitfalls_04_and_05_generation_ends_at_the_tag_after_a_padding_id(qwen3,
 def test_pitfall_15_engine_and_trainer_agree(qwen3, temperature, dtype, cache_dtype, lora_rank, tolerance):
     spec, weights = load(qwen3)
     spec = replace(spec, dtype=dtype, lora_rank=lora_rank, lora_scale=2.0)
-    trainer = Trainer(spec, weights, make_mesh(1, 1, 1), LossSettings(), UpdateSettings(128, 1, 32, temperature))
+    trainer = Trainer(
+        spec, weights, make_mesh(1, 1, 1), LossSettings(), UpdateSettings(128, 1, 32, temperature), tiny.optimizer(1e-2)
+    )
     engine, prompt = JaxEngine(spec, Tokenizer(qwen3), 200, 4, cache_dtype), random_tokens(70)
     for version in range(2):  # The second round is on trained weights.
         engine.load(trainer.weights, version)
         completions = generate(engine, [prompt] * 4, sampling=Sampling(temperature))
         spans = [Span(Author.POLICY, "", c.tokens, c.logprobs) for c in completions]
         examples = [replace(example_of(prompt, [span]), advantage=1.0, rl_weight=0.02) for span in spans]
-        assert trainer.step([examples], 1e-2)["logprob_gap"] < tolerance
+        assert trainer.step([examples])["logprob_gap"] < tolerance
 
 
 @pytest.mark.parametrize(

@@ -3,9 +3,10 @@
 import pytest
 import transformers
 
+from boundary_jax.engines.engine import GREEDY, Completion, Finish
 from boundary_jax.errors import InputError
-from boundary_jax.evaluation.evaluate import evaluate
-from boundary_jax.evaluation.metrics import batch_metrics
+from boundary_jax.evaluation.evaluator import Evaluator
+from boundary_jax.evaluation.metrics import answer_metrics, batch_metrics
 from boundary_jax.evaluation.records import rollout_records, score_file
 from boundary_jax.prompts import TEMPLATES, chat_messages
 from boundary_jax.rewards.bapo import Bapo
@@ -13,9 +14,8 @@ from boundary_jax.rewards.grpo import Grpo
 from boundary_jax.rewards.method import Draw, Signal
 from boundary_jax.rewards.saas import Saas
 from boundary_jax.rollout.agent import Agent
-from boundary_jax.engines.engine import GREEDY, Completion, Finish
+from boundary_jax.rollout.collector import Collector
 from boundary_jax.rollout.episode import Task
-from boundary_jax.rollout.collector import Batches
 from boundary_jax.training.packing import example_of, pack
 from boundary_jax.trajectory import Author, Ending, Group, Passage, Question
 from tests import tiny
@@ -97,7 +97,7 @@ def test_pitfall_02_incremental_ids_equal_a_full_rendering(kind, tmp_path, reque
     env = tiny.environment(folder)
     # A turn starts with a space, so that no token of the canonical text straddles two spans.
     trajectory = play(scripted(env, [SEARCH, f" {SEARCH}", f" {ANSWER}"]))
-    messages = chat_messages(env.search_prompt.replace("{question}", QUESTION.text))
+    messages = chat_messages(env.prompts["search"].replace("{question}", QUESTION.text))
     messages.append({"role": "assistant", "content": trajectory.text})
     chat = transformers.AutoTokenizer.from_pretrained(folder)
     rendered = chat.apply_chat_template(messages, continue_final_message=True)["input_ids"]
@@ -125,7 +125,7 @@ def test_pitfall_04_characters_after_the_tag_stay_in_the_ids_and_out_of_the_scor
     assert trajectory.outcome.valid
     assert env.tokenizer.decode(scored_tokens(trajectory)) == "".join(turns)
     example = example_of(trajectory.prompt, trajectory.spans)
-    assert example.sampler_logprobs == pytest.approx(-example.tokens[example.scored] / 1000)
+    assert example.sampler_logprobs == pytest.approx(-example.tokens[example.loss_mask] / 1000)
 
 
 def test_pitfall_05_an_id_outside_the_tokenizer_is_kept_and_counted(qwen3):
@@ -139,8 +139,8 @@ def test_pitfall_05_an_id_outside_the_tokenizer_is_kept_and_counted(qwen3):
 
 
 def test_pitfall_07_the_prompt_a_notice_or_a_passage_is_never_the_answer(qwen3):
-    env = tiny.environment(qwen3, "plain", search_prompt=TEMPLATES["plain"], max_prompt_tokens=512)
-    assert "<answer> Nairobi </answer>" in env.search_prompt
+    env = tiny.environment(qwen3, "plain", prompts={"search": TEMPLATES["plain"]}, max_prompt_tokens=512)
+    assert "<answer> Nairobi </answer>" in env.prompts["search"]
     trajectory = play(scripted(env, ["<|im_end|>", SEARCH, "<|im_end|>"], "<answer>Nairobi</answer>"))
     assert [span.author for span in trajectory.spans[1::2]] == [Author.NOTICE, Author.SEARCH]
     assert trajectory.outcome.answer is None
@@ -206,10 +206,10 @@ def test_pitfall_28_every_question_is_scored_failures_included(qwen3, concurrenc
     env = tiny.environment(qwen3)
     questions = [Question(str(index), f"question {index}", ("red",)) for index in range(125)]
     agent = scripted(env, [SEARCH, "<|im_end|>"], concurrency=concurrency)
-    evaluation = evaluate(agent, Grpo(), questions, GREEDY, seed=0)
-    prompts = [group.trajectories[0].prompt for group in evaluation.groups]
-    assert prompts == [env.prompt(question, True) for question in questions]
-    assert evaluation.metrics["reward"] == -1
+    groups, signals = Evaluator(agent, Grpo(), seed=0).evaluate(questions)
+    prompts = [group.trajectories[0].prompt for group in groups]
+    assert prompts == [env.prompt(question, "search") for question in questions]
+    assert answer_metrics(groups, signals)["reward"] == -1
     assert len(agent.retriever.calls[0]) == min(concurrency, 125)
 
 
@@ -244,7 +244,7 @@ def test_an_overlong_prompt_names_its_question(qwen3):
 
 
 def batches(agent, method, questions):
-    return Batches(agent, method, questions, None, len(questions), rounds=1, overlong_share=0, temperature=1, seed=0)
+    return Collector(agent, method, questions, None, len(questions), rounds=1, overlong_share=0, temperature=1, seed=0)
 
 
 def test_redraws_replace_the_group_with_fresh_seeds(qwen3):

@@ -13,7 +13,7 @@ from boundary_jax.analysis.tables import Table, render
 from boundary_jax.cli.main import run
 from boundary_jax.digests import digest
 from boundary_jax.errors import InputError
-from boundary_jax.evaluation import transcripts
+from boundary_jax.evaluation import evaluator
 from boundary_jax.evaluation.judge import read_verdict
 from boundary_jax.evaluation.results import Estimate, by_input, differences, estimates, point_values, read_result
 from tests import tiny
@@ -152,7 +152,7 @@ def test_pitfalls_28_and_29_every_question_is_saved_with_its_setting_and_rescore
 
 
 def test_an_interrupted_evaluation_resumes_and_another_does_not_take_its_rows(evaluate, tmp_path, monkeypatch):
-    batch, sizes = transcripts.Examiner._batch, []
+    batch, sizes = evaluator.Evaluator._sample, []
 
     def counted(self, numbered, bar):
         sizes.append(len(numbered))
@@ -161,7 +161,7 @@ def test_an_interrupted_evaluation_resumes_and_another_does_not_take_its_rows(ev
         return batch(self, numbered, bar)
 
     _, whole = evaluate("whole")
-    monkeypatch.setattr(transcripts.Examiner, "_batch", counted)
+    monkeypatch.setattr(evaluator.Evaluator, "_sample", counted)
     assert evaluate("cut")[0] == 130
     (progress,) = tmp_path.glob(".cut.json.*.partial")
     progress.write_bytes(progress.read_bytes() + b'[{"input": "mi')

@@ -11,26 +11,25 @@ from unittest import mock
 import jax
 import pytest
 
-from boundary_jax.runs import assembly
 from boundary_jax.cli.main import run
 from boundary_jax.config import leaves, load_config, with_overrides
 from boundary_jax.configs import base
 from boundary_jax.data.questions import read_questions
-from boundary_jax.runs.agents import load_agent
+from boundary_jax.engines.engine import GREEDY
 from boundary_jax.errors import InputError, ServiceError
 from boundary_jax.evaluation.results import read_result
-from boundary_jax.model.sharding import make_mesh
 from boundary_jax.retrieval.index_folder import build_index
 from boundary_jax.rewards.rft import Rft
-from boundary_jax.engines.engine import GREEDY
 from boundary_jax.rollout.episode import Task
+from boundary_jax.runs import assembly
 from boundary_jax.runs.folder import RunFolder
-from boundary_jax.runs.logger import Journal
+from boundary_jax.runs.logger import Logger
+from boundary_jax.runs.policy import load_agent
+from boundary_jax.runs.settings import resolve
 from boundary_jax.runs.train import train
-from boundary_jax.training.loss import LossSettings
 from boundary_jax.training.packing import empty_rows
+from boundary_jax.training.settings import LossSettings
 from boundary_jax.trajectory import Passage, Question
-from boundary_jax.world.folder import with_world
 from tests import quick, sglang, test_snapshots, test_update, tiny
 from tests.test_training import metrics, rollouts
 
@@ -153,15 +152,16 @@ def test_a_file_of_questions_changes_the_run(outcome, project, tmp_path, field):
 
 def test_the_worlds_seed_chooses_its_questions():
     configs = [with_overrides(load_config("grpo:world"), {"world.seed": n, "model.name": "none"}) for n in (1, 2)]
-    first, second = (Path(with_world(config).data.train[0]).read_text() for config in configs)
+    for config in configs:
+        assembly.make_world(resolve(config))
+    first, second = (Path(resolve(config).data.train[0]).read_text() for config in configs)
     assert first != second
 
 
 def test_remat_lowers_the_memory_of_the_update(config):
     def scratch(remat):
-        model = Path(config.model.name)
-        spec = assembly.make_spec(with_overrides(config, {"model.remat": remat}), model)
-        trainer, rows = assembly.make_trainer(config, spec, model, make_mesh(1, 1, 1)), empty_rows(1, 192)
+        settings = resolve(with_overrides(config, {"model.remat": remat}))
+        trainer, rows = assembly.make_trainer(settings, Path(config.model.name)), empty_rows(1, 192)
         weights, blank = trainer.weights, rows.terms.advantage
         program = trainer._accumulate.lower(weights, weights, {}, rows, blank, True, blank)
         return program.compile().memory_analysis().temp_size_in_bytes
@@ -177,12 +177,12 @@ def quick_config(changes):
 
 
 def ask(agent):
-    return agent.run([Task(q, True, (0,)) for q in read_questions(quick.SOURCE / "questions.jsonl")], GREEDY)
+    return agent.run([Task(q, "search", (0,)) for q in read_questions(quick.SOURCE / "questions.jsonl")], GREEDY)
 
 
 @pytest.mark.parametrize("concurrency", [3, 8])
 def test_concurrency_bounds_the_rollouts_in_flight(monkeypatch, concurrency):
-    agent, _ = load_agent(quick_config({"rollout.concurrency": concurrency}), None)
+    agent, _ = load_agent(resolve(quick_config({"rollout.concurrency": concurrency})), None)
     submit, collect, flying, counts = agent.engine.submit, agent.engine.collect, set(), []
 
     def submitting(requests):
@@ -212,7 +212,7 @@ def test_a_field_chooses_what_is_searched(tmp_path, field):
     build_index(corpus := str(tiny.write_jsonl(tmp_path / "corpus.jsonl", passages)), tmp_path / "index")
     with sglang.proxy("unused", lambda _, body, __: (200, {"result": [passages] * len(body["queries"])})) as url:
         value = dict(zip(SEARCHED, (corpus, tmp_path / "index", f"{__name__}:Marked", url), strict=True))[field]
-        rollouts = ask(load_agent(quick_config({"retrieval.corpus": None, field: value}), None)[0])
+        rollouts = ask(load_agent(resolve(quick_config({"retrieval.corpus": None, field: value})), None)[0])
     assert {p.title for rollout in rollouts for search in rollout.searches for p in search.passages} == {"mark"}
 
 
@@ -232,7 +232,9 @@ def test_a_field_chooses_the_weights_that_sample(tmp_path, field):
 def test_the_fields_of_a_rollout_server(tmp_path):
     def answer(url, **fields):
         changes = {"engine": "sglang", "urls": url, "weights_folder": tmp_path, "server_wait": 0.0} | fields
-        agent, _ = load_agent(quick_config({f"rollout.{name}": value for name, value in changes.items()}), None)
+        agent, _ = load_agent(
+            resolve(quick_config({f"rollout.{name}": value for name, value in changes.items()})), None
+        )
         assert list(tmp_path.glob("*/0/model.safetensors"))
         agent.run([Task(Question("q", "why", ()), True, (0,))], GREEDY)
 
@@ -249,7 +251,7 @@ def test_the_fields_of_a_rollout_server(tmp_path):
 def test_wandb_gets_its_project_and_no_key(quick_run, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", wandb := mock.Mock())
     config = quick_config({"wandb.project": "mine", "retrieval.url": "http://127.0.0.1/retrieve?key=secret"})
-    Journal(RunFolder(shutil.copytree(quick_run, tmp_path / "run")), config, 2).close()
+    Logger(RunFolder(shutil.copytree(quick_run, tmp_path / "run")), resolve(config), 2).close()
     assert wandb.init.call_args.kwargs["project"] == "mine"
     assert "secret" not in str(wandb.init.call_args)
 
@@ -260,5 +262,5 @@ def test_a_gpu_whose_cudnn_fails_trains_with_plain_attention(qwen3, monkeypatch,
     config.model.update(dtype="bfloat16", fused_attention=fused)
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     monkeypatch.setattr("boundary_jax.model.fused_attention.log.warning", lambda *message: warnings.append(message))
-    trainer = assembly.make_trainer(config, assembly.make_spec(config, qwen3), qwen3, make_mesh(1, 1, 1))
+    trainer = assembly.make_trainer(resolve(with_overrides(config, {"mesh.fsdp": 1})), qwen3)
     assert (trainer._spec.attention, len(warnings)) == ("plain", fused)

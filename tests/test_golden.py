@@ -155,7 +155,7 @@ def test_akbe(row):
         assert (with_tool.rewards, no_tool.rewards) == (row["rewards_with_tool"], row["rewards_no_tool"])
         assert (with_tool.advantages, no_tool.advantages) == (close(row["advantages"]), None)
         paths = {"with_tool": with_tool.targets, "no_tool": no_tool.targets}
-        targets = [(path, t.rollout, t.search_prompt) for path, held in paths.items() for t in held]
+        targets = [(path, t.rollout, t.variant == "search") for path, held in paths.items() for t in held]
         assert len(targets) <= 1
         return set(targets)
 

@@ -58,7 +58,7 @@ def test_the_update_is_the_same_on_any_devices(qwen3, on_one_device, tmp_path, r
 
 def test_rows_are_balanced_across_devices_by_tokens():
     lengths = [40, 35, 30, 25, 20, 15, 10, 5]
-    examples = [Example(np.full(n, n, np.int32), np.arange(1, n), np.zeros(n - 1)) for n in lengths]
+    examples = [Example(np.full(n, n, np.int32), np.arange(n) > 0, np.zeros(n - 1)) for n in lengths]
     (together,), (spread,) = (pack(examples, 128, 4, devices) for devices in (1, 4))
     assert sorted((together.tokens > 0).sum(1)) == [0, 0, 55, 125]
     assert sorted((spread.tokens > 0).sum(1)) == [45, 45, 45, 45]

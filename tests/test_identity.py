@@ -10,11 +10,12 @@ import pytest
 
 import boundary_jax
 from boundary_jax.cli.main import run
-from boundary_jax.config import load_config, pinned, with_overrides
+from boundary_jax.config import load_config, with_overrides
 from boundary_jax.errors import InputError
-from boundary_jax.runs.folder import RunFolder
-from boundary_jax.trajectory import Passage
 from boundary_jax.runs import sweep
+from boundary_jax.runs.folder import RunFolder
+from boundary_jax.runs.settings import resolve
+from boundary_jax.trajectory import Passage
 from tests import quick, sglang, tiny
 
 METHOD = """
@@ -204,7 +205,9 @@ def test_the_logs_that_follow_a_lost_checkpoint_are_kept(quick_run, tmp_path):
 def test_a_sweep_reuses_a_run_only_while_nothing_has_changed(home, monkeypatch):
     monkeypatch.setattr(sweep, "ProcessPoolExecutor", lambda *_: ThreadPoolExecutor(1))
     monkeypatch.setattr(sweep, "_pretrain", lambda _: None)
-    monkeypatch.setattr("boundary_jax.world.folder.world_data", lambda _: quick.SOURCE)
+    world = shutil.copytree(quick.SOURCE, home / "world", ignore=shutil.ignore_patterns("run", "export"))
+    for module in ("world.folder", "runs.settings"):
+        monkeypatch.setattr(f"boundary_jax.{module}.world_folder", lambda *_: world)
     corpus, model = shutil.copy(quick.SOURCE / "corpus.jsonl", home), home / "model"
     shutil.copytree(quick.SOURCE / "run/start", model)
     saved = RunFolder(quick.SOURCE / "run").config().to_dict()
@@ -301,7 +304,7 @@ def test_threads_that_share_an_agent_get_their_own_answers(quick_run):
 
 def test_every_way_to_train_checks_the_prompt_against_the_protocol(tmp_path):
     config = with_overrides(load_config("grpo:world"), {"prompt.protocol": "plain", "model.name": "absent/"})
-    for given in (config, pinned(config)):
+    for given in (config, resolve(config).config):
         with pytest.raises(InputError, match="not written for the plain protocol"):
             boundary_jax.train(given, tmp_path / "run")
     with pytest.raises(InputError, match="not written for the plain protocol"):

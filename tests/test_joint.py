@@ -40,7 +40,7 @@ def test_a_known_answer_pays_for_every_search_and_is_imitated_under_the_deployed
     signal, probe = signals([("Lisbon", 0), ("Lisbon", 2), (IDK, 0), ("Porto", 3)], ["Lisbon"] * 4)
     assert (signal.rewards, signal.label) == (pytest.approx([1, 0.9, 0, 0]), "no_search")
     (target,) = probe.targets
-    assert (target.search_prompt, target.weight, probe.advantages) == (True, 0.05, None)
+    assert (target.variant, target.weight, probe.advantages) == ("search", 0.05, None)
 
 
 def test_a_lucky_guess_does_not_set_the_searches_that_are_needed():

@@ -13,10 +13,10 @@ from boundary_jax.model.architecture import read_architecture
 from boundary_jax.model.decoder import Decoder, ModelSpec
 from boundary_jax.model.huggingface import load_weights, save_model, stored_architecture
 from boundary_jax.model.sharding import make_mesh
-from boundary_jax.model.weights import bind
 from boundary_jax.model.tokenizer import Tokenizer
-from boundary_jax.training.loss import LossSettings
+from boundary_jax.model.weights import bind
 from boundary_jax.training.packing import Example
+from boundary_jax.training.settings import LossSettings
 from boundary_jax.training.update import Trainer, UpdateSettings
 from tests import tiny
 
@@ -52,11 +52,23 @@ def assert_matches_transformers(spec, weights, folder, tokens=TOKENS):
 
 
 def train_briefly(spec, weights, tokens, learning_rate):
-    trainer = Trainer(spec, weights, make_mesh(1, 1, 1), LossSettings(), UpdateSettings(len(tokens), head_chunk=8))
+    trainer = Trainer(
+        spec,
+        weights,
+        make_mesh(1, 1, 1),
+        LossSettings(),
+        UpdateSettings(len(tokens), head_chunk=8),
+        tiny.optimizer(learning_rate),
+    )
     scored = np.arange(1, len(tokens))
-    example = Example(np.array(tokens, np.int32), scored, np.full(len(scored), np.nan), supervised_weight=0.1)
+    example = Example(
+        np.array(tokens, np.int32),
+        np.isin(range(len(tokens)), scored),
+        np.full(len(scored), np.nan),
+        supervised_weight=0.1,
+    )
     for _ in range(2):
-        trainer.step([[example]], learning_rate)
+        trainer.step([[example]])
     return trainer.weights
 
 

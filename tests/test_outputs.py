@@ -107,7 +107,7 @@ def test_a_tool_is_retried_and_no_failure_of_a_users_code_loses_a_step(tmp_path,
     shutil.rmtree("run")
     monkeypatch.setenv("FAILING", "tool")
     assert train() == 1
-    assert "the search tool Tool failed 6 times: KeyError: 'tool'" in capsys.readouterr().err
+    assert "the search tool Tool stayed unavailable through 13 tries: KeyError: 'tool'" in capsys.readouterr().err
     assert saved_steps(tmp_path / "run/checkpoints") == [1]
     monkeypatch.delenv("FAILING")
     assert train() == 0

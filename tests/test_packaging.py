@@ -19,9 +19,8 @@ def test_a_wheel_and_a_git_url_both_train(tmp_path):
     def call(*command):
         return subprocess.check_output(command, cwd=tmp_path, env=environment, text=True)
 
-    for name in ("boundary_jax", "configs"):
-        shutil.copytree(ROOT / name, source / name)
-    for name in ("pyproject.toml", "setup.py", "README.md", "LICENSE", ".gitignore"):
+    shutil.copytree(ROOT / "boundary_jax", source / "boundary_jax")
+    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
         shutil.copy(ROOT / name, source)
     for step in ("init", "add .", "-c user.name=test -c user.email=test commit --message=test"):
         call("git", "-C", source, *step.split())

@@ -11,14 +11,15 @@ import numpy as np
 import pytest
 
 from boundary_jax.cli.main import run
-from boundary_jax.config import context_tokens, load_config
+from boundary_jax.config import load_config
 from boundary_jax.configs import akbe, bapo, saas
-from boundary_jax.model.sharding import engine_mesh, engine_sharding, make_mesh, pool_sharding
-from boundary_jax.model.weights import LAYERS, weight_shapes
-from boundary_jax.runs.plan import Hardware, fits, plan, planned_spec, remedies, trainer_memory
 from boundary_jax.engines.cached_model import Chunks, decode_programs
 from boundary_jax.engines.engine import Sampling
 from boundary_jax.engines.sampling import sample
+from boundary_jax.model.sharding import engine_mesh, engine_sharding, make_mesh, pool_sharding
+from boundary_jax.model.weights import LAYERS, weight_shapes
+from boundary_jax.runs.plan import Hardware, fits, plan, planned_spec, remedies, trainer_memory
+from boundary_jax.runs.settings import resolve
 from tests.compiling import traced_update
 
 PAPERS = {"bapo": bapo, "saas": saas, "akbe": akbe}
@@ -37,7 +38,7 @@ def compiled(request):
 @pytest.mark.parametrize("preset", PRESETS)
 def test_the_update_compiles_on_8_devices_in_what_plan_says_and_holds_no_whole_weight(compiled, preset):
     config, found = load_config(preset), compiled[preset]
-    planned = trainer_memory(config, planned_spec(config), 8)
+    planned = trainer_memory(resolve(config), planned_spec(resolve(config)), 8)
     assert found["unsharded"] == []
     # The state is the weights, the moments and the gradient's sum. A micro-batch's gradient is scratch.
     assert found["state"] == pytest.approx(planned["weights"] + planned["optimiser"] + planned["gradients"] / 2, 0.01)
@@ -46,12 +47,12 @@ def test_the_update_compiles_on_8_devices_in_what_plan_says_and_holds_no_whole_w
 
 @pytest.mark.parametrize("preset", [*PRESETS, "counterfactual:qwen2.5-7b"])
 def test_every_preset_fits_a_node_of_h20s(preset):
-    assert fits(plan(load_config(preset), H20S))
+    assert fits(plan(resolve(load_config(preset)), H20S))
 
 
 @pytest.mark.parametrize("paper", PAPERS)
 def test_the_lora_preset_fits_one_24_gb_gpu(paper):
-    assert fits(plan(load_config(f"{paper}:lora"), Hardware(1, 24e9, "jax", server_tp=1)))
+    assert fits(plan(resolve(load_config(f"{paper}:lora")), Hardware(1, 24e9, "jax", server_tp=1)))
 
 
 def test_a_plan_that_does_not_fit_says_what_would(capsys):
@@ -63,7 +64,7 @@ def test_a_plan_that_does_not_fit_says_what_would(capsys):
 
 
 def test_a_remedy_that_changes_nothing_is_not_offered():
-    offered = dict(remedies(load_config("bapo:qwen2.5-14b"), Hardware(8, 40e9, "shared", server_tp=2)))
+    offered = dict(remedies(resolve(load_config("bapo:qwen2.5-14b")), Hardware(8, 40e9, "shared", server_tp=2)))
     assert "--devices=16" in offered
     assert "--config.model.remat=True" not in offered
 
@@ -76,7 +77,7 @@ def test_the_update_lowers_for_a_tpu():
 
 def test_the_decode_step_lowers_for_a_tpu():
     config = load_config("bapo:qwen2.5-3b")  # Its 2 key-value heads do not cover the 4 devices.
-    spec, rows, context = planned_spec(config), 32, context_tokens(config)
+    spec, rows, context = planned_spec(resolve(config)), 32, resolve(config).rollout.context_tokens
     shape, mesh = spec.architecture, engine_mesh(jax.devices(), spec.architecture.kv_heads)
 
     def like(name, size):

@@ -9,10 +9,10 @@ import pytest
 import safetensors.numpy
 import transformers
 
-from boundary_jax.runs import wiki18
 from boundary_jax.cli.main import run
 from boundary_jax.errors import InputError
 from boundary_jax.retrieval.index_folder import build_index
+from boundary_jax.runs import wiki18
 from tests.test_sources import COMMIT, StandInHub, hub, python  # noqa: F401
 
 INDEX = "PeterJinGo/wiki-18-e5-index"

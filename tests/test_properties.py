@@ -82,7 +82,7 @@ def play(method, seed, steps=4, stage=1):
 
     for step in range(1, steps + 1):
         groups = sample_groups(
-            lambda wanted: [rollout(q, d.search_enabled) for q, d in wanted], method, questions, state
+            lambda wanted: [rollout(q, d.variant == "search") for q, d in wanted], method, questions, state
         )
         groups += [
             Group(n, question, search, tuple(rollout(question, search) for _ in range(size)), frozen=True)
@@ -148,7 +148,14 @@ def test_packing_keeps_every_term_once_with_exactly_its_own_context(sequences, r
     examples, expected, found = [], [], []
     for unit, tokens in enumerate(sequences, start=1):
         scored = np.arange(len(tokens) - 1, 0, -2)[::-1]
-        examples.append(Example(np.array(tokens, np.int32), scored, np.full(len(scored), math.nan), unit=unit))
+        examples.append(
+            Example(
+                np.array(tokens, np.int32),
+                np.isin(range(len(tokens)), scored),
+                np.full(len(scored), math.nan),
+                unit=unit,
+            )
+        )
         expected += [(unit, tokens[: place + 1]) for place in scored]
     for batch in pack(examples, row_tokens, rows, rows if spread else 1):
         for row, term in np.argwhere(batch.terms.unit):

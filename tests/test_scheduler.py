@@ -7,16 +7,16 @@ import numpy as np
 import pytest
 
 import boundary_jax
+from boundary_jax.engines.cached_model import CachedModel
+from boundary_jax.engines.engine import GREEDY, Failure, Sampling
 from boundary_jax.errors import InputError, ServiceError
 from boundary_jax.rewards.advantages import center
 from boundary_jax.rewards.grpo import Grpo
 from boundary_jax.rewards.method import Draw, Signal
-from boundary_jax.engines.cached_model import CachedModel
-from boundary_jax.engines.engine import GREEDY, Failure, Sampling
 from boundary_jax.rollout.episode import Task
 from boundary_jax.training.examples import minibatches
-from boundary_jax.training.loss import LossSettings
 from boundary_jax.training.packing import pack
+from boundary_jax.training.settings import LossSettings
 from boundary_jax.trajectory import Author, Ending, Group, Question, Trajectory
 from tests import tiny
 from tests.test_episode import ANSWER, QUESTION, SEARCH, batches, play, scripted
@@ -32,10 +32,10 @@ def drain(scheduler):
 def test_rollouts_join_and_leave_one_by_one_with_their_own_sampling(qwen3):
     agent = scripted(tiny.environment(qwen3), [SEARCH, ANSWER])
     scheduler = agent.scheduler()
-    first, dropped = (scheduler.add(Task(QUESTION, True, (n,)), GREEDY) for n in range(2))
+    first, dropped = (scheduler.add(Task(QUESTION, "search", (n,)), GREEDY) for n in range(2))
     assert scheduler.step() == {}
     scheduler.cancel(dropped)  # While its search is under way.
-    late = scheduler.add(Task(QUESTION, True, (2,)), Sampling(0.5))
+    late = scheduler.add(Task(QUESTION, "search", (2,)), Sampling(0.5))
     finished = drain(scheduler)
     assert {name: rollout.outcome.answer for name, rollout in finished.items()} == {first: "red", late: "red"}
     seen = [(request.rollout, request.sampling.temperature) for request in agent.engine.requests]
@@ -48,7 +48,7 @@ def test_a_failure_ends_only_its_own_rollout(qwen3, monkeypatch):
     monkeypatch.setattr(agent.engine, "complete", lambda r: Failure(1, down) if r.rollout == 1 else complete(r))
     scheduler = agent.scheduler()
     for question in (QUESTION, QUESTION, Question("long", "why " * 200, ())):
-        scheduler.add(Task(question, True, (0,)), GREEDY)
+        scheduler.add(Task(question, "search", (0,)), GREEDY)
     finished = drain(scheduler)
     assert (finished[0].outcome.answer, finished[1], type(finished[2])) == ("red", down, InputError)
 
@@ -64,9 +64,9 @@ def test_decoding_goes_on_while_a_search_waits(qwen3, monkeypatch, ordered):
     release, search = threading.Event(), agent.retriever.search
     monkeypatch.setattr(agent.retriever, "search", lambda *args: release.wait(20) and search(*args))
     scheduler = agent.scheduler(ordered)
-    scheduler.add(Task(QUESTION, True, (0,)), GREEDY)
+    scheduler.add(Task(QUESTION, "search", (0,)), GREEDY)
     scheduler.step()
-    others = [scheduler.add(Task(QUESTION, False, (n,)), GREEDY) for n in range(7)]
+    others = [scheduler.add(Task(QUESTION, "no_search", (n,)), GREEDY) for n in range(7)]
     monkeypatch.setattr(agent.engine, "collect", lambda: [agent.engine.complete(agent.engine.pending.pop(0))])
     assert [name for _ in range(3) for name in scheduler.step()] == others[:3]
     assert not agent.retriever.calls
@@ -79,7 +79,7 @@ def test_a_branch_continues_the_exact_ids_and_its_opening_carries_no_loss(qwen3)
     parent = play(scripted(env, [SEARCH, ANSWER]))
     agent = scripted(env, ["unused", "small cat</search>", ANSWER])
     opening = "<think>again</think><search>"
-    (branch,) = agent.run([Task(QUESTION, True, (1,), parent.spans[:2], opening)], GREEDY)
+    (branch,) = agent.run([Task(QUESTION, "search", (1,), parent.spans[:2], opening)], GREEDY)
     shared = parent.prompt + parent.spans[0].tokens + parent.spans[1].tokens
     assert agent.engine.requests[0].tokens == shared + env.tokenizer.encode(opening)
     assert agent.retriever.calls == [["small cat"]]
@@ -88,7 +88,7 @@ def test_a_branch_continues_the_exact_ids_and_its_opening_carries_no_loss(qwen3)
 
     # The searches of the prefix count towards the limit.
     agent = scripted(replace(env, max_searches=1), [SEARCH] * 2)
-    assert agent.run([Task(QUESTION, True, (1,), parent.spans[:2])], GREEDY)[0].ending is Ending.BUDGET
+    assert agent.run([Task(QUESTION, "search", (1,), parent.spans[:2])], GREEDY)[0].ending is Ending.BUDGET
 
 
 def test_a_branch_that_cannot_start_says_why(qwen3):
@@ -99,8 +99,8 @@ def test_a_branch_that_cannot_start_says_why(qwen3):
         (tuple(env.protocol.split("<think>")), "no tokens"),
     ):
         with pytest.raises(InputError, match=cause):
-            agent.run([Task(QUESTION, True, (0,), prefix)], GREEDY)
-    (rollout,) = agent.run([Task(QUESTION, True, (0,), opening="long " * 300)], GREEDY)
+            agent.run([Task(QUESTION, "search", (0,), prefix)], GREEDY)
+    (rollout,) = agent.run([Task(QUESTION, "search", (0,), opening="long " * 300)], GREEDY)
     assert (rollout.ending, rollout.response) == (Ending.LENGTH, ())
 
 
@@ -121,7 +121,7 @@ def test_branches_share_their_prefix_in_the_cache_the_rows_and_the_loss(trained,
         CachedModel, "forward", lambda self, c: computed.extend(c.slots[c.slots > 0]) or forward(self, c)
     )
     forking = batches(boundary_jax.load(trained).agent, Forking(), [QUESTION])
-    batch = replace(forking, sampling=Sampling(0.3)).sample(1, {"stage": 1})
+    batch = replace(forking, temperature=0.3).sample(1, {"stage": 1})
     (group,) = batch.groups
     query, ends = group.trajectories[0].spans[1], [rollout.spans[3:] for rollout in group.trajectories]
     own = [sum(len(span.logprobs) for span in spans) for spans in ends]
@@ -131,7 +131,7 @@ def test_branches_share_their_prefix_in_the_cache_the_rows_and_the_loss(trained,
     assert len(computed) - len(set(computed)) < prefix / 2  # A turn's first step may redo one token, for its logits.
 
     # Beside a fourth, unrelated rollout, the shared query has the mean advantage of its three branches.
-    (other,) = boundary_jax.load(trained).agent.run([Task(QUESTION, True, (9,))], Sampling())
+    (other,) = boundary_jax.load(trained).agent.run([Task(QUESTION, "search", (9,))], Sampling())
     group = replace(group, trajectories=(*group.trajectories, other))
     (examples,) = minibatches([group], [Signal([3, 2, 1, -2], estimator=center)], 1, LossSettings(), None)
     expected = [1] * len(query.tokens) + [2] * own[0] + [1] * own[1]  # The third's own tokens have none.
@@ -147,7 +147,7 @@ def test_a_method_can_give_each_span_its_own_advantage(qwen3):
     signal = Signal([1.0], span_advantages={searching: 0.5, answering: -2.0})
     ((example,),) = minibatches([Group(0, QUESTION, True, (rollout,))], [signal], 1, LossSettings(), None)
     assert example.advantage.tolist() == [0.5] * len(searching.tokens) + [-2.0] * len(answering.tokens)
-    assert example.rl_weight == 1 / len(example.scored)
+    assert example.rl_weight == 1 / example.loss_tokens
 
 
 def test_centred_advantages_keep_the_size_of_a_cost():

@@ -16,10 +16,10 @@ from urllib.parse import urlsplit
 import aiohttp
 import pytest
 
-from boundary_jax.errors import InputError
+from boundary_jax.errors import InputError, ServiceError
 from boundary_jax.retrieval import server
 from boundary_jax.retrieval.bm25 import Bm25
-from boundary_jax.retrieval.client import RemoteRetriever, RetrievalError
+from boundary_jax.retrieval.client import RemoteRetriever, ServiceError
 from boundary_jax.retrieval.index_folder import build_index
 from boundary_jax.trajectory import Passage
 from tests.test_retrieval import CATS, DOGS, OWLS, opened, write_corpus
@@ -165,8 +165,8 @@ def test_a_reply_over_the_limit_is_refused_and_a_smaller_one_is_served():
 
 def test_a_failed_search_is_an_error_and_the_server_goes_on():
     with serving(Watched([CATS])) as url:
-        client = RemoteRetriever(url, attempts=2, first_wait=0)
-        with pytest.raises(RetrievalError, match=r"failed 2 times: status 500.*out of memory"):
+        client = RemoteRetriever(url, patience=0)
+        with pytest.raises(ServiceError, match=r"stayed unavailable through 2 tries: status 500.*out of memory"):
             client.search(["explode"], 1)
         assert (client.search(["cat"], 1), client.retries) == ([[CATS]], 1)
 
@@ -176,8 +176,8 @@ def test_a_request_whose_client_has_left_is_not_searched():
     index.go.clear()
     with serving(index) as url:
         for query in ("first", "abandoned"):
-            with pytest.raises(RetrievalError, match="timed out"):
-                RemoteRetriever(url, attempts=1, timeout=0.2).search([query], 1)
+            with pytest.raises(ServiceError, match="timed out"):
+                RemoteRetriever(url, patience=-1, timeout=0.2).search([query], 1)
             assert index.busy.wait(30)
         time.sleep(0.2)  # For the server to see the connection close.
         index.go.set()
@@ -216,9 +216,9 @@ def test_the_client_speaks_to_bapos_and_search_r1s_servers():
 def test_pitfall_25_a_timeout_or_nonsense_is_retried_counted_and_never_an_empty_result(fault):
     good = (200, {"result": [[{"contents": "Cats\nCats purr."}]]})
     with scripted(fault, good, fault, fault) as (url, requests):
-        client = RemoteRetriever(url, attempts=2, timeout=30 if fault else 0.5, first_wait=0)
+        client = RemoteRetriever(url, patience=0, timeout=30 if fault else 0.5)
         assert (client.search(["cat"], 1), client.retries) == ([[CATS]], 1)
-        with pytest.raises(RetrievalError, match="failed 2 times"):
+        with pytest.raises(ServiceError, match="stayed unavailable through 2 tries"):
             client.search(["cat"], 1)
     assert (len(requests), client.retries) == (4, 2)
 
@@ -227,8 +227,8 @@ def test_a_server_that_is_down_or_refuses_is_named():
     with socket.socket() as unheard:
         unheard.bind(("127.0.0.1", 0))
         url = f"http://127.0.0.1:{unheard.getsockname()[1]}"
-        with pytest.raises(OSError, match=f"{url}/retrieve failed 3 times"):
-            RemoteRetriever(url, attempts=3, first_wait=0).search(["cat"], 1)
+        with pytest.raises(OSError, match=f"{url}/retrieve stayed unavailable through 3 tries"):
+            RemoteRetriever(url, patience=0.5).search(["cat"], 1)
     with scripted((404, b"Not Found")) as (url, _), pytest.raises(InputError, match=r"status 404.*/batch_search"):
         RemoteRetriever(f"{url}/search").search(["cat"], 1)
     for url in ("127.0.0.1:8000", "http://127.0.0.1:port", "http://me:secret@127.0.0.1"):

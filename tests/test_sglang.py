@@ -17,21 +17,22 @@ import pytest
 
 from boundary_jax.cli.main import run
 from boundary_jax.data.questions import read_questions
-from boundary_jax.runs.agents import load_agent
+from boundary_jax.engines import sglang_engine
+from boundary_jax.engines.engine import GREEDY, Failure, Request, Sampling
+from boundary_jax.engines.sglang_engine import SglangEngine
+from boundary_jax.engines.sglang_server import Server
+from boundary_jax.engines.snapshots import Snapshots
 from boundary_jax.errors import InputError, ServiceError
 from boundary_jax.evaluation.results import read_result
 from boundary_jax.model.decoder import ModelSpec
 from boundary_jax.model.huggingface import load_weights, stored_architecture
 from boundary_jax.model.sharding import make_mesh
-from boundary_jax.model.weights import new_adapters
-from boundary_jax.engines import sglang_engine
-from boundary_jax.engines.engine import GREEDY, Failure, Request, Sampling
-from boundary_jax.rollout.episode import Task
-from boundary_jax.engines.sglang_engine import SglangEngine
-from boundary_jax.engines.sglang_server import Server
-from boundary_jax.engines.snapshots import Snapshots
 from boundary_jax.model.tokenizer import Tokenizer
+from boundary_jax.model.weights import new_adapters
+from boundary_jax.rollout.episode import Task
 from boundary_jax.runs.folder import RunFolder
+from boundary_jax.runs.policy import load_agent
+from boundary_jax.runs.settings import resolve
 from boundary_jax.training.checkpoints import saved_steps
 from tests import sglang, tiny
 from tests.test_training import metrics, train, weights
@@ -120,8 +121,8 @@ def test_each_method_trains_on_multi_turn_rollouts(server, project, warm, tmp_pa
 
 def test_greedy_rollouts_equal_the_jax_engines_and_stay_on_one_server(server, project, warm):
     folder, questions = warm, read_questions(project / "questions.jsonl")[:12]
-    tasks, config = [Task(question, True, (0,)) for question in questions], folder.config()
-    expected = load_agent(config, folder)[0].run(tasks, GREEDY)
+    tasks, config = [Task(question, "search", (0,)) for question in questions], folder.config()
+    expected = load_agent(resolve(config), folder)[0].run(tasks, GREEDY)
     seen = defaultdict(set)
 
     def watch(name):
@@ -136,7 +137,7 @@ def test_greedy_rollouts_equal_the_jax_engines_and_stay_on_one_server(server, pr
 
     with watch("first") as first, watch("second") as second:
         config.rollout.update(engine="sglang", urls=(first, second))
-        found = load_agent(config, folder)[0].run(tasks, GREEDY)
+        found = load_agent(resolve(config), folder)[0].run(tasks, GREEDY)
     assert any(trajectory.outcome.searches for trajectory in found)
     assert [(t.response, t.outcome, t.ending) for t in found] == [(t.response, t.outcome, t.ending) for t in expected]
     assert {tuple(names) for names in seen.values()} == {("first",), ("second",)}
@@ -147,14 +148,14 @@ def test_a_deciding_agent_branches_and_estimates_as_on_the_jax_engine(server, pr
     flags += ["--config.rollout.temperature=0.5"]
     assert train(project, tmp_path, *flags, "--config.rollout.cache_dtype=float32", method="counterfactual") == 0
     folder, questions = RunFolder(tmp_path), read_questions(project / "questions.jsonl")[:8]
-    tasks, config = [Task(question, True, (0,)) for question in questions], folder.config()
+    tasks, config = [Task(question, "search", (0,)) for question in questions], folder.config()
     config.method.search_cost = 0.0
-    expected = load_agent(config, folder)[0].run(tasks, GREEDY)
-    tasks += [Task(questions[0], True, (1,), expected[0].decisions[0].spans, "<search>")]
-    expected += load_agent(config, folder)[0].run(tasks[-1:], GREEDY)
+    expected = load_agent(resolve(config), folder)[0].run(tasks, GREEDY)
+    tasks += [Task(questions[0], "search", (1,), expected[0].decisions[0].spans, "<search>")]
+    expected += load_agent(resolve(config), folder)[0].run(tasks[-1:], GREEDY)
 
     config.rollout.update(engine="sglang", urls=(server.url,))
-    found = load_agent(config, folder)[0].run(tasks, GREEDY)
+    found = load_agent(resolve(config), folder)[0].run(tasks, GREEDY)
     assert [(t.response, t.outcome) for t in found] == [(t.response, t.outcome) for t in expected]
     assert found[-1].outcome.searches > 0
     features = ([decision.features for rollout in side for decision in rollout.decisions] for side in (found, expected))
@@ -374,7 +375,7 @@ def test_weights_are_written_in_bfloat16_with_lora_merged(qwen3, tmp_path):
     spec = replace(spec, dtype="bfloat16", lora_rank=2, lora_scale=0.5)
     adapters = jax.tree.map(lambda adapter: adapter + 0.1, new_adapters(spec, 0, mesh))
     snapshots = Snapshots(spec, Tokenizer(qwen3), qwen3, tmp_path)
-    snapshot = snapshots.write(start | adapters, 7)
+    snapshot = snapshots.load(start | adapters, 7)
     stem = "layers.mlp.down_proj"
     merged = start[f"{stem}.weight"][0] + 0.5 * adapters[f"{stem}.lora_b"][0] @ adapters[f"{stem}.lora_a"][0]
     assert snapshot.sample.dtype == "bfloat16"

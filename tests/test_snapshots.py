@@ -7,13 +7,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from boundary_jax.engines.sglang_server import Server
+from boundary_jax.engines.snapshots import Snapshots
 from boundary_jax.model.decoder import ModelSpec
 from boundary_jax.model.huggingface import load_weights, stored_architecture
 from boundary_jax.model.sharding import make_mesh
-from boundary_jax.model.weights import new_adapters
-from boundary_jax.engines.sglang_server import Server
-from boundary_jax.engines.snapshots import Snapshots
 from boundary_jax.model.tokenizer import Tokenizer
+from boundary_jax.model.weights import new_adapters
 from tests import quick, sglang
 
 MODEL = quick.SOURCE / "run/start"
@@ -47,9 +47,9 @@ def test_the_policy_is_pushed_after_a_frozen_model_of_the_same_version(tmp_path,
     policy |= new_adapters(spec, 0, make_mesh(1, 1, 1)) if lora_rank else {}
     snapshots, written = Snapshots(spec, Tokenizer(MODEL), MODEL, tmp_path), []
     with stand_in(lambda: written[-1].logprobs) as (url, loaded):
-        server = Server(url, 256, 1, 0.3)
+        server = Server(url, 256, 1, 0.3, 0)
         for weights in (frozen, policy):
-            written.append(snapshots.write(weights, 0))
+            written.append(snapshots.load(weights, 0))
             server.hold(written[-1])
     assert len(set(loaded)) == 2
     assert not np.allclose(written[0].logprobs, written[1].logprobs)

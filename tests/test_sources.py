@@ -12,7 +12,7 @@ from urllib.parse import unquote, urlsplit
 import pytest
 
 from boundary_jax.data.questions import read_questions
-from boundary_jax.data.sources import pin_source, source_files, source_name
+from boundary_jax.data.sources import absolute_source, source_files, source_name
 from boundary_jax.errors import InputError
 from tests.test_question_files import parquet
 from tests.tiny import read_jsonl, write_jsonl
@@ -63,10 +63,10 @@ def test_a_folder_gives_the_split_that_suits_the_use(folder):
 
 @pytest.mark.parametrize("source", ["nq/test.jsonl#name=x", "**/t*.jsonl", "musique#split=train", "../sets [1]/nq"])
 def test_a_pinned_source_means_the_same_from_anywhere(folder, monkeypatch, source):
-    pinned, questions = pin_source(source, "train"), read_questions(source, "train")
+    pinned, questions = absolute_source(source, "train"), read_questions(source, "train")
     files = [path.resolve() for path in source_files(source, "train")]
     monkeypatch.chdir(folder.parent)
-    assert pin_source(pinned, "train") == pinned
+    assert absolute_source(pinned, "train") == pinned
     assert (read_questions(pinned, "train"), source_files(pinned, "train")) == (questions, files)
 
 
@@ -197,16 +197,16 @@ def test_short_names_give_training_and_validation_splits(hub, tmp_path):
     code = "from boundary_jax.data.questions import *; "
     code += "print([[q.text for q in part] for part in split_questions(['nq', 'hotpotqa'], ['nq'], 1)])"
     assert python(tmp_path, hub.environment, "-c", code).stdout == "[['nq/train', 'hotpotqa/train'], ['nq/dev']]\n"
-    assert pin_source("nq#name=ours", "train") == f"hf://datasets/{FLASHRAG}/nq/train.jsonl#name=ours"
+    assert absolute_source("nq#name=ours", "train") == f"hf://datasets/{FLASHRAG}/nq/train.jsonl#name=ours"
 
 
 SCIQ_SCRIPT = """
 from boundary_jax.data.corpus import read_passages
 from boundary_jax.data.questions import read_questions
-from boundary_jax.data.sources import pin_source
+from boundary_jax.data.sources import absolute_source
 
 print([(q.text, q.golds, q.source) for use in ("train", "validation", "test") for q in read_questions("SciQ", use)[:1]])
-print([(passage.title, passage.text) for passage in read_passages(pin_source("sciq", "corpus"))])
+print([(passage.title, passage.text) for passage in read_passages(absolute_source("sciq", "corpus"))])
 """
 
 

@@ -10,12 +10,13 @@ import tenacity
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from boundary_jax.cli.main import run
-from boundary_jax.config import load_config, pinned
+from boundary_jax.config import load_config
 from boundary_jax.data.questions import read_questions
 from boundary_jax.retrieval.retriever import CachedRetriever
 from boundary_jax.runs.folder import RunFolder
-from boundary_jax.training.checkpoints import Checkpoints
 from boundary_jax.runs.policy import run_policy
+from boundary_jax.runs.settings import resolve, saved_settings
+from boundary_jax.training.checkpoints import Checkpoints
 from boundary_jax.training.update import Trainer
 from tests import sglang, tiny
 from tests.test_model import assert_matches_transformers
@@ -42,7 +43,7 @@ def metrics(workdir):
 
 def weights(workdir, step=None):
     folder = RunFolder(workdir)
-    return jax.device_get(run_policy(folder, folder.config(), step).weights)
+    return jax.device_get(run_policy(folder, saved_settings(folder).model, step).weights)
 
 
 def rollouts(workdir):
@@ -244,7 +245,7 @@ def test_a_retriever_that_turns_to_nonsense_stops_the_run_and_scores_nothing(
         ]
         broken = True
         assert train(project, tmp_path, *flags) == 1
-        assert "failed 6 times: the reply is not a list of passages" in capsys.readouterr().err
+        assert "stayed unavailable through 13 tries: the reply is not a list of passages" in capsys.readouterr().err
         assert [path.name for path in sorted(tmp_path.glob("*s/*[12]*"))] == ["1", "train-000001.jsonl"]
         broken = False
         assert train(project, tmp_path, *flags) == 0
@@ -263,7 +264,7 @@ def test_export_and_eval(project, unbroken, tmp_path, lora_rank):
 
     assert run(["export", f"--workdir={workdir}", f"--output={exported}"]) == 0
     assert run(["export", f"--workdir={workdir}", f"--output={exported}"]) == 1
-    policy = run_policy(RunFolder(workdir), RunFolder(workdir).config())
+    policy = run_policy(RunFolder(workdir), saved_settings(RunFolder(workdir)).model)
     assert_matches_transformers(policy.spec, policy.weights, exported)
     agent = json.loads((exported / "agent.json").read_text())
     assert (agent["step"], agent["prompt"]["search"]) == (2, "Search if needed. Box the answer.\n---\n{question}")
@@ -289,7 +290,7 @@ def test_a_folder_of_other_files_is_not_taken_over(project, tmp_path):
 
 
 def test_the_saved_config_reads_back_the_same(project, tmp_path):
-    config = pinned(load_config(f"{project / 'tiny.py'}:akbe"))
+    config = resolve(load_config(f"{project / 'tiny.py'}:akbe")).config
     RunFolder(tmp_path).describe(config, {})
     assert RunFolder(tmp_path).config().to_dict() == config.to_dict()
 

@@ -12,18 +12,19 @@ from boundary_jax.model.huggingface import load_weights, stored_architecture
 from boundary_jax.model.sharding import make_mesh
 from boundary_jax.rewards.method import Signal, Target
 from boundary_jax.training.examples import minibatches
-from boundary_jax.training.loss import LossSettings, clipped_surrogate, policy_loss
+from boundary_jax.training.loss import clipped_surrogate, policy_loss
 from boundary_jax.training.packing import Example, Terms, pack
+from boundary_jax.training.settings import LossSettings
 from boundary_jax.training.update import Trainer, UpdateSettings
-from boundary_jax.trajectory import Author, Group, Outcome, Question, Span, Trajectory
+from boundary_jax.trajectory import Author, Group, Outcome, Question, Span, Trajectory, variant_name
 from tests import reference, tiny
 
 PLAIN = LossSettings()
 EVERYTHING = LossSettings(clip_low=0.1, clip_high=0.28, dual_clip=1.2, kl=0.3, entropy=0.2)
 
 
-def prompt_of(question, search_enabled):
-    return (1, 2, 3 + search_enabled, *range(int(question.id) + 10, int(question.id) + 16))
+def prompt_of(question, variant):
+    return (1, 2, 3 + (variant == "search"), *range(int(question.id) + 10, int(question.id) + 16))
 
 
 def batch():
@@ -40,7 +41,7 @@ def batch():
         # The last one writes, as its own, what the others were shown.
         forged = (searched[0], replace(searched[1], author=Author.POLICY, logprobs=(-7,) * len(searched[1].tokens)))
         responses = [twin, (span(Author.POLICY),), (*searched, span(Author.POLICY)), twin, forged]
-        outcome, prompt = Outcome(None, False, False, 0), prompt_of(question, search)
+        outcome, prompt = Outcome(None, False, False, 0), prompt_of(question, variant_name(search))
         return Group(index, question, search, tuple(Trajectory(outcome, spans, prompt) for spans in responses))
 
     return [group(0), group(1), group(2), group(3), group(0, False), group(2, False)], [
@@ -53,10 +54,12 @@ def batch():
     ]
 
 
-def make_trainer(folder, loss, mesh=(1, 1, 1), row_tokens=64, rows=1, temperature=1.0, **model):
+def make_trainer(folder, loss, mesh=(1, 1, 1), row_tokens=64, rows=1, temperature=1.0, learning_rate=1e-3, **model):
     spec, mesh = replace(ModelSpec(stored_architecture(folder), "float32"), **model), make_mesh(*mesh)
     settings = UpdateSettings(row_tokens, rows, head_chunk=8, temperature=temperature)
-    return Trainer(spec, load_weights(folder, spec.architecture, mesh), mesh, loss, settings)
+    return Trainer(
+        spec, load_weights(folder, spec.architecture, mesh), mesh, loss, settings, tiny.optimizer(learning_rate)
+    )
 
 
 def move_weights(trainer, seed):
@@ -111,7 +114,7 @@ def test_pitfall_13_loss_and_gradient_equal_the_reference_however_they_are_split
 
 
 def test_a_step_of_two_updates_equals_adamw_on_the_reference(qwen3, monkeypatch):
-    trainer, (groups, signals) = make_trainer(qwen3, PLAIN), batch()
+    trainer, (groups, signals) = make_trainer(qwen3, PLAIN, learning_rate=1e-2), batch()
     model, weights, old = tiny.torch_model(qwen3), *(reference.as_torch(trainer.weights) for _ in range(2))
     optimizer = torch.optim.AdamW(weights.values(), lr=1e-2, weight_decay=0.01)
     for questions in ((0, 1), (2, 3)):
@@ -125,7 +128,7 @@ def test_a_step_of_two_updates_equals_adamw_on_the_reference(qwen3, monkeypatch)
     monkeypatch.setattr(trainer, "logprobs", lambda rows: passes.append(rows) or logprobs(rows))
     first, second = minibatches(groups, signals, 2, PLAIN, prompt_of)
     donated = trainer.weights["norm.weight"]
-    trainer.step([first, second], 1e-2)
+    trainer.step([first, second])
     assert len(passes) == len(trainer.pack(second))
     assert donated.is_deleted()
     for name, weight in trainer.weights.items():
@@ -172,9 +175,9 @@ def test_pitfall_12_extreme_log_ratios_give_finite_gradients(advantage, settings
 def test_pitfall_12_a_non_finite_step_changes_nothing(qwen3):
     trainer = make_trainer(qwen3, PLAIN)
     (examples,) = minibatches(*batch(), 4, PLAIN, prompt_of)
-    assert trainer.step([examples], 1e-3)["skipped_updates"] == 0
+    assert trainer.step([examples])["skipped_updates"] == 0
     before = jax.tree.map(np.array, trainer.state)
-    assert trainer.step([[replace(examples[0], advantage=np.nan), *examples[1:]]], 1e-3)["skipped_updates"] == 1
+    assert trainer.step([[replace(examples[0], advantage=np.nan), *examples[1:]]])["skipped_updates"] == 1
     jax.tree.map(np.testing.assert_array_equal, jax.device_get(trainer.state), before)
 
 
@@ -191,7 +194,7 @@ def test_pitfall_14_flat_groups_are_skipped_only_without_kl_and_entropy():
 
 def test_pitfall_14_a_fully_flat_batch_has_no_gradient_and_still_reports_the_gap(qwen3):
     groups = batch()[0][:2]
-    metrics = make_trainer(qwen3, PLAIN).step(minibatches(groups, [Signal([1] * 5)] * 2, 4, PLAIN, prompt_of), 1e-3)
+    metrics = make_trainer(qwen3, PLAIN).step(minibatches(groups, [Signal([1] * 5)] * 2, 4, PLAIN, prompt_of))
     assert (metrics["loss"], metrics["grad_norm"], metrics["skipped_updates"]) == (0, 0, 0)
     assert metrics["logprob_gap"] > 0
 
@@ -211,7 +214,7 @@ def test_keeping_a_share_of_the_flat_rollouts_has_no_bias():
 @pytest.mark.parametrize("lora_rank", [0, 4])
 def test_the_start_has_no_kl_from_itself_in_bfloat16(qwen3, lora_rank):
     trainer = make_trainer(qwen3, EVERYTHING, dtype="bfloat16", lora_rank=lora_rank)
-    assert trainer.step(minibatches(*batch(), 4, EVERYTHING, prompt_of), 1e-3)["kl"] < 1e-4
+    assert trainer.step(minibatches(*batch(), 4, EVERYTHING, prompt_of))["kl"] < 1e-4
 
 
 @pytest.mark.parametrize(("lora_rank", "remat", "rows"), [(0, False, 1), (0, True, 2), (1, False, 1), (4, False, 2)])
@@ -235,7 +238,7 @@ def test_pitfall_16_small_updates_add_up_under_bfloat16(qwen3):
         trainer = make_trainer(qwen3, PLAIN, row_tokens=128, dtype=dtype)
         start = np.array(trainer.weights["layers.mlp.up_proj.weight"])
         for _ in range(100):
-            trainer.step([examples], 1e-6)
+            trainer.step([examples])
         return np.abs(trainer.weights["layers.mlp.up_proj.weight"] - start).mean()
 
     exact = distance("float32")
@@ -256,11 +259,13 @@ def test_pitfall_17_the_compiled_update_holds_no_tokens_by_vocabulary_buffer(tmp
 
 def example(tokens, first_scored=1):
     scored = np.arange(first_scored, len(tokens))
-    return Example(np.array(tokens, np.int32), scored, np.zeros(len(scored)), rl_weight=1.0)
+    return Example(
+        np.array(tokens, np.int32), np.arange(len(tokens)) >= first_scored, np.zeros(len(scored)), rl_weight=1.0
+    )
 
 
 def test_a_row_that_is_mostly_padding_runs_at_a_shorter_length(qwen3):
-    examples = [Example(np.full(n, n, np.int32), np.array([n - 1]), np.zeros(1)) for n in (417, 313, 312)]
+    examples = [Example(np.full(n, n, np.int32), np.arange(n) == n - 1, np.zeros(1)) for n in (417, 313, 312)]
     assert [rows.tokens.size for rows in make_trainer(qwen3, PLAIN, row_tokens=512).pack(examples)] == [512, 416, 312]
 
 
@@ -284,4 +289,4 @@ def test_every_term_of_a_random_packing_sees_exactly_its_own_prefix(seed):
             visible = np.flatnonzero(rows.ends[row, : source + 1] > source)
             assert rows.positions[row, visible].tolist() == list(range(len(visible)))
             seen.append((*rows.tokens[row, visible], label))
-    assert sorted(seen) == sorted(tuple(e.tokens[: place + 1]) for e in examples for place in e.scored)
+    assert sorted(seen) == sorted(tuple(e.tokens[: place + 1]) for e in examples for place in e.loss_mask.nonzero()[0])

@@ -5,13 +5,14 @@ from types import SimpleNamespace
 
 import pytest
 
-from boundary_jax.runs import assembly
 from boundary_jax.config import load_config
 from boundary_jax.data.questions import read_questions
 from boundary_jax.errors import InputError
 from boundary_jax.model.sharding import make_mesh
+from boundary_jax.runs import assembly
+from boundary_jax.runs.settings import resolve
+from boundary_jax.runs.warm_start import warm_start, warm_start_examples
 from boundary_jax.training.demonstrations import demonstrations
-from boundary_jax.training.warm_start import warm_start, warm_start_examples
 from boundary_jax.trajectory import Passage, Question
 from tests import tiny
 
@@ -52,7 +53,7 @@ def test_demonstrations_draft_and_read_but_decide_by_chance(project, protocol):
 def test_questions_that_cannot_be_demonstrated_are_named(project, config, text, gold, cause):
     env, questions = (tiny.environment(project / "model"), [Question("q", text, (gold,))])
     with pytest.raises(InputError, match=cause):
-        demonstrations(questions, [env], assembly.make_retriever(config), 20, seed=0)
+        demonstrations(questions, [env], assembly.make_retriever(resolve(config).retrieval), 20, seed=0)
 
 
 def test_the_cache_follows_the_data_and_settings_but_not_the_rl_seed(project, config):
@@ -60,9 +61,11 @@ def test_the_cache_follows_the_data_and_settings_but_not_the_rl_seed(project, co
     model, questions = project / "model", read_questions(project / "questions.jsonl")
 
     def start(questions):
-        env = assembly.make_environment(config, model)
-        examples = warm_start_examples(config, env, assembly.make_retriever(config), questions)
-        return warm_start(config, model, examples, make_mesh(1, 1, 1))
+        env = assembly.make_environment(resolve(config), model)
+        examples = warm_start_examples(
+            resolve(config).warm_start, env, assembly.make_retriever(resolve(config).retrieval), questions
+        )
+        return warm_start(resolve(config), model, examples, make_mesh(1, 1, 1))
 
     first = start(questions)
     config.seed = 1

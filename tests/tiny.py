@@ -8,10 +8,12 @@ import pytest
 import tokenizers
 import transformers
 
+from boundary_jax.model.tokenizer import Tokenizer
 from boundary_jax.prompts import TEMPLATES
 from boundary_jax.protocol import PROTOCOLS
 from boundary_jax.rollout.environment import Environment
-from boundary_jax.model.tokenizer import Tokenizer
+from boundary_jax.training.optimizer import adamw
+from boundary_jax.training.settings import OptimizerSettings
 
 VOCAB_SIZE = 640  # Wider than the tokenizer, as in Qwen.
 COLOURS = ("red", "green", "blue")
@@ -99,8 +101,7 @@ def environment(folder, protocol="boxed", thinking=True, **limits):
     env = Environment(
         tokenizer=Tokenizer(folder, thinking),
         protocol=PROTOCOLS[protocol],
-        search_prompt=TEMPLATES[f"brief_{protocol}"],
-        no_search_prompt=TEMPLATES[f"brief_{protocol}_no_search"],
+        prompts={"search": TEMPLATES[f"brief_{protocol}"], "no_search": TEMPLATES[f"brief_{protocol}_no_search"]},
         max_searches=2,
         top_k=1,
         max_prompt_tokens=128,
@@ -109,6 +110,10 @@ def environment(folder, protocol="boxed", thinking=True, **limits):
         max_result_tokens=128,
     )
     return replace(env, **limits)
+
+
+def optimizer(learning_rate):
+    return adamw(OptimizerSettings(), lambda _: learning_rate)
 
 
 def write_jsonl(path, rows):

@@ -6,14 +6,14 @@ import sys
 
 import jax
 
-from boundary_jax.runs import assembly
 from boundary_jax.config import with_overrides
-from boundary_jax.model.sharding import make_mesh
-from boundary_jax.rewards.method import Signal
 from boundary_jax.engines.jax_engine import JaxEngine
 from boundary_jax.engines.prefix_cache import PrefixCache
+from boundary_jax.rewards.method import Signal
+from boundary_jax.runs import assembly
+from boundary_jax.runs.settings import resolve
 from boundary_jax.training import examples, packing
-from boundary_jax.training.loss import LossSettings
+from boundary_jax.training.settings import LossSettings
 from boundary_jax.trajectory import Group
 
 from workload import Stopwatch, Workload
@@ -41,22 +41,20 @@ def main(name: str, run: str, base_model: str, dtype: str, changes: str = "{}") 
     settings = json.loads(changes)
     for technique in settings.pop("without", ()):
         turn_off(technique)
-    config, size = with_overrides(work.config, {"model.dtype": dtype, **settings}), work.group_size
+    config, size = resolve(with_overrides(work.config, {"model.dtype": dtype, **settings})), work.group_size
     assembly.keep_compiled_programs()
-    spec = assembly.make_spec(config, work.model)
-    trainer = assembly.make_trainer(config, spec, work.model, make_mesh(**config.mesh))
-    engine = assembly.make_agent(config, spec, work.model, work.env, None).engine
+    trainer, spec = assembly.make_trainer(config, work.model), assembly.make_spec(config.model, work.model)
+    engine = assembly.make_engine(config.rollout, spec, work.model, work.env.tokenizer)
     engine.load(trainer.weights, 0)
     while True:
         watch.wait()
         rollouts, rewards = work.sample(engine, watch.step)
         watch.sampled(rollouts, rewards)
         questions = work.questions(watch.step)
-        groups = [Group(n, q, True, tuple(rollouts[n * size : (n + 1) * size])) for n, q in enumerate(questions)]
+        groups = [Group(n, q, "search", tuple(rollouts[n * size : (n + 1) * size])) for n, q in enumerate(questions)]
         signals = [Signal(rewards[n * size : (n + 1) * size]) for n in range(len(questions))]
-        loss = LossSettings(**config.loss)
-        updates = examples.minibatches(groups, signals, len(questions), loss, work.env.prompt, str(watch.step))
-        metrics = trainer.step(updates, config.optimizer.learning_rate)
+        updates = examples.minibatches(groups, signals, len(questions), config.loss, work.env.prompt, str(watch.step))
+        metrics = trainer.step(updates)
         engine.load(trainer.weights, watch.step)
         jax.block_until_ready(jax.live_arrays())
         watch.report(metrics["tokens/computed"])

@@ -13,18 +13,18 @@ from pathlib import Path
 import numpy as np
 
 from boundary_jax.cache import cache_folder
-from boundary_jax.config import context_tokens
 from boundary_jax.data.questions import batch_at, split_questions
+from boundary_jax.engines.engine import Completion, Finish, Request, Sampling
+from boundary_jax.model.tokenizer import Tokenizer
 from boundary_jax.protocol import ANSWER_END, PROTOCOLS, SEARCH_END
 from boundary_jax.retrieval.retriever import CachedRetriever
 from boundary_jax.retrieval.sources import open_index
 from boundary_jax.rewards.grpo import formatted_f1
 from boundary_jax.rollout.agent import Agent
-from boundary_jax.engines.engine import Completion, Finish, Request, Sampling
 from boundary_jax.rollout.environment import Environment
 from boundary_jax.rollout.episode import Task
-from boundary_jax.model.tokenizer import Tokenizer
 from boundary_jax.runs.folder import RunFolder
+from boundary_jax.runs.settings import resolve
 from boundary_jax.trajectory import Author, Question, Trajectory
 
 WORKLOADS = ("search", "search_kl", "diverse")
@@ -43,7 +43,7 @@ class Workload:
         self.model = Path(base_model) if self.diverse else RunFolder(run).start
         config.loss.kl = 0.001 * (name == "search_kl")
         config.data.questions_per_step //= 1 + self.diverse
-        self.group_size, self.context = config.method.group_size, context_tokens(config)
+        self.group_size, self.context = config.method.group_size, resolve(config).rollout.context_tokens
         self.rollouts = self.group_size * config.data.questions_per_step
         self._questions, _ = split_questions(config.data.train, (), config.validation.held_out)
         index = open_index(corpus=config.retrieval.corpus, index=None, encoder=None, cache=cache_folder())
@@ -51,8 +51,7 @@ class Workload:
         self.env = Environment(
             Tokenizer(self.model),
             PROTOCOLS[config.prompt.protocol],
-            config.prompt.search,
-            config.prompt.no_search,
+            {"search": config.prompt.search},
             limits.max_searches,
             config.retrieval.top_k,
             limits.max_prompt_tokens,
@@ -70,7 +69,7 @@ class Workload:
         """A step's rollouts, group by group, and their rewards."""
         questions = [question for question in self.questions(step) for _ in range(self.group_size)]
         engine = _Rambling(engine, self.env.tokenizer, questions) if self.diverse else engine
-        tasks = [Task(question, True, (self.config.seed, step, n)) for n, question in enumerate(questions)]
+        tasks = [Task(question, "search", (self.config.seed, step, n)) for n, question in enumerate(questions)]
         rollouts = Agent(self.env, engine, self._retriever).run(tasks, Sampling())
         if self.diverse:
             return rollouts, [zlib.crc32(rollout.text.encode()) / 2**32 for rollout in rollouts]

@@ -5,13 +5,16 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from statistics import fmean
 
-from boundary_jax.runs import wiki18
 from boundary_jax.analysis.plots import step_seconds
 from boundary_jax.analysis.published import PAPERS, Line, Paper
 from boundary_jax.analysis.runs import Run
 from boundary_jax.analysis.tables import Cell, Table, render
-from boundary_jax.config import EXPORTED_FIELDS, leaves, load_config, pinned, restore_config
+from boundary_jax.config import leaves, load_config, restore_config
 from boundary_jax.evaluation.results import Result, Row, estimates, official_values, paired, row_counts
+from boundary_jax.rules import Rule
+from boundary_jax.runs import wiki18
+from boundary_jax.runs.settings import resolve
+from boundary_jax.schema import fields_with
 
 # What must be the preset's for a figure to be the paper's experiment. Prompts differ between its two runs.
 _SETTINGS = (
@@ -21,7 +24,7 @@ _SETTINGS = (
     "loss.",
     "eval.",
     "model.lora_rank",
-    *EXPORTED_FIELDS[4:],
+    *(path for path in fields_with(Rule.EXPORTED) if not path.startswith("prompt.")),
 )
 
 
@@ -69,7 +72,7 @@ def _ours(paper: Paper, line: Line, result: Result) -> float:
 
 
 def _objections(name: str, line: Line, result: Result) -> Iterator[str]:
-    summary, preset = result.summary, pinned(load_config(name))
+    summary, preset = result.summary, resolve(load_config(name)).config
     if summary["config"]["model"]["name"] != line.backbone:
         yield f"the paper's model is {line.backbone}"
     ours = dict(leaves(restore_config(summary["config"])))

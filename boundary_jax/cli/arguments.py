@@ -3,13 +3,17 @@
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from types import NoneType
 
 from absl import flags
 from ml_collections import ConfigDict, config_flags
 
-from boundary_jax.config import OPTIONAL_FIELDS, check_config, for_reading, leaves, load_config, unknown_field
+from boundary_jax.config import imported, leaves, load_config, unknown_field
 from boundary_jax.errors import InputError
+from boundary_jax.rules import marks_by_path
 from boundary_jax.runs.folder import RunFolder
+from boundary_jax.runs.settings import Settings, for_reading, resolve
+from boundary_jax.schema import FIELDS
 
 _OVERRIDE = re.compile(r"--?(no)?config\.(?P<path>[^=]*)(=(?P<value>.*))?", re.DOTALL)
 
@@ -74,8 +78,13 @@ def parse_config(values: flags.FlagValues, arguments: Sequence[str], positional:
     else:
         raise flags.Error("pass --config" + (" or --workdir" if "workdir" in values else ""))
     override(config, overrides)
-    check_config(config)
     return config
+
+
+def parse_settings(values: flags.FlagValues, arguments: Sequence[str], positional: list[str] | None = None) -> Settings:
+    """A command that does not train calls this."""
+    config = parse_config(values, arguments, positional)
+    return resolve(config, RunFolder(values.workdir) if "workdir" in values and values.workdir else None)
 
 
 def override(config: ConfigDict, overrides: Sequence[str]) -> None:
@@ -85,7 +94,7 @@ def override(config: ConfigDict, overrides: Sequence[str]) -> None:
         if path not in fields:
             raise unknown_field(path, list(fields))
         is_list = isinstance(fields[path], tuple)
-        if (value == "None" and path in OPTIONAL_FIELDS) or (value == "" and is_list):
+        if (value == "None" and _is_optional(config, path)) or (value == "" and is_list):
             config.update_from_flattened_dict({path: () if is_list else None})
             continue
         # A list's items are read as Python literals, which would mangle a path with a space or a comma.
@@ -97,3 +106,8 @@ def override(config: ConfigDict, overrides: Sequence[str]) -> None:
     except config_flags.config_flags.UnsupportedOperationError as error:
         raise flags.Error(error) from error
     values(argv)
+
+
+def _is_optional(config: ConfigDict, path: str) -> bool:
+    known = FIELDS if path in FIELDS else marks_by_path(imported("method.path", config.method.path), "method.")
+    return NoneType in known.get(path, ())

@@ -3,12 +3,12 @@
 Shows a trained agent's thoughts, searches and results, then its answer or abstention. Decoding is greedy."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from absl import flags
 
-from boundary_jax.cli.arguments import define_config_flag, define_step_flag, parse_config
-from boundary_jax.config import pinned
+from boundary_jax.cli.arguments import define_config_flag, define_step_flag, parse_settings
 from boundary_jax.runs.folder import RunFolder
 
 if TYPE_CHECKING:
@@ -23,16 +23,20 @@ def define_flags(values: flags.FlagValues) -> None:
 
 def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
     texts: list[str] = []
-    config = pinned(parse_config(values, arguments, texts))
+    settings = parse_settings(values, arguments, texts)
     if not texts or not all(text.strip() for text in texts):
         raise flags.Error('pass a question, in quotes: ask --workdir=DIR "Who wrote Frankenstein?"')
-    config.rollout.concurrency = min(config.rollout.concurrency, len(texts))
+    rollout = replace(settings.rollout, concurrency=min(settings.rollout.concurrency, len(texts)))
 
     from boundary_jax.analysis.tables import printable
     from boundary_jax.api import SearchAgent
-    from boundary_jax.runs.agents import load_agent
+    from boundary_jax.runs.policy import load_agent
 
-    asked = SearchAgent(*load_agent(config, RunFolder(values.workdir) if values.workdir else None, values.step))
+    asked = SearchAgent(
+        *load_agent(
+            replace(settings, rollout=rollout), RunFolder(values.workdir) if values.workdir else None, values.step
+        )
+    )
     for answer in asked.ask_all(texts):
         print(printable(answer.question), *(f"  {printable(span.text)}" for span in answer.trajectory.spans), sep="\n")
         print(printable(_verdict(answer)))

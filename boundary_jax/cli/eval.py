@@ -8,8 +8,7 @@ from collections.abc import Sequence
 from absl import flags
 
 from boundary_jax.cache import cache_folder
-from boundary_jax.cli.arguments import check_output, define_config_flag, define_step_flag, parse_config
-from boundary_jax.config import make_method, pinned
+from boundary_jax.cli.arguments import check_output, define_config_flag, define_step_flag, parse_settings
 from boundary_jax.data.questions import read_questions
 from boundary_jax.data.sources import source_files, source_name
 from boundary_jax.errors import InputError
@@ -31,14 +30,13 @@ def define_flags(values: flags.FlagValues) -> None:
 
 
 def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
-    config = pinned(parse_config(values, arguments))
+    settings = parse_settings(values, arguments)
     folder = RunFolder(values.workdir) if values.workdir else None
     if folder is None and values.step is not None:
         raise flags.Error("--step needs --workdir")
     if bool(values.judge_url) != bool(values.judge_model):
         raise flags.Error("a judge needs both --judge_url and --judge_model")
-    of_world = [str(folder.world / "test.jsonl")] if folder and folder.world.is_dir() else []
-    if not (sources := values.input or config.data.test or of_world):
+    if not (sources := values.input or (settings if folder else settings.config).data.test):
         raise flags.Error("pass --input, since the config has no data.test")
     inputs = {source_name(source): read_questions(source) for source in sources}
     if len(inputs) < len(sources):
@@ -51,12 +49,11 @@ def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
     files = [str(path) for source in sources for path in source_files(source, "test")]
     output, judge = check_output(values.output, files), None
     check_output(str(transcripts_of(output)), files)
-    make_method(config)
     if values.judge_url:
         judge = Judge(values.judge_url, values.judge_model, cache_folder() / "judge.sqlite", values.judge_tokens)
         judge.check()
 
-    from boundary_jax.runs.evaluate import examine
+    from boundary_jax.runs.evaluate import evaluate
 
-    examine(config, folder, values.step, inputs, output, values.over_search, judge)
+    evaluate(settings, folder, values.step, inputs, output, values.over_search, judge)
     print(render(metric_table({"value [95% interval]": read_result(output)})))

@@ -26,7 +26,7 @@ def define_flags(values: flags.FlagValues) -> None:
 
 def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
     parse_flags(values, arguments)
-    from boundary_jax.runs.policy import export
+    from boundary_jax.runs.export import export
 
     step = export(RunFolder(values.workdir), Path(values.output).expanduser(), values.step, values.dtype)
     print(f"Wrote step {step} to {values.output}.")

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from absl import flags
 
-from boundary_jax.runs.allocator import keep_freed_memory
 from boundary_jax.errors import DivergenceError, InputError
+from boundary_jax.runs.allocator import keep_freed_memory
 from boundary_jax.urls import hide_keys_in
 
 _COMMANDS = {

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from absl import flags
 from tabulate import tabulate
 
-from boundary_jax.cli.arguments import define_config_flag, parse_config
-from boundary_jax.errors import InputError
+from boundary_jax.cli.arguments import define_config_flag, parse_settings
 from boundary_jax.engines.layouts import SERVER_GPUS, SHARES
+from boundary_jax.errors import InputError
 
 _GB = 1e9
 
@@ -26,14 +26,14 @@ def define_flags(values: flags.FlagValues) -> None:
 
 
 def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
-    config = parse_config(values, arguments)
+    settings = parse_settings(values, arguments)
     from boundary_jax.runs.plan import Hardware, fits, plan, remedies
 
     layout = values.layout or ("shared" if values.devices > 1 else "jax")
     shares = (values.trainer_share, values.server_share)
     hardware = Hardware(values.devices, values.memory_gb * _GB, layout, values.server_tp, *shares)
-    budgets = plan(config, hardware)
-    print(f"{config.model.name} on {values.devices} x {values.memory_gb:g} GB, in the {layout} layout")
+    budgets = plan(settings, hardware)
+    print(f"{settings.model.name} on {values.devices} x {values.memory_gb:g} GB, in the {layout} layout")
     for budget in budgets:
         rows = {**budget.parts, "total": budget.total, "its share": budget.limit}
         table = [(name, size / _GB) for name, size in rows.items()]
@@ -42,6 +42,6 @@ def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
         print("\nIt fits.")
         return
     print("\nWhat would help:")
-    for flag, enough in remedies(config, hardware):
+    for flag, enough in remedies(settings, hardware):
         print(f"  {flag}{'  (enough by itself)' * enough}")
     raise InputError("it does not fit")

@@ -8,15 +8,16 @@ import shlex
 from collections.abc import Sequence
 
 from absl import flags
-from ml_collections import ConfigDict
 
-from boundary_jax.runs import wiki18
 from boundary_jax.cache import cache_folder
-from boundary_jax.cli.arguments import check_output, define_config_flag, parse_config
-from boundary_jax.config import QUESTION_FIELDS, START, pinned, require, shareable
+from boundary_jax.cli.arguments import check_output, define_config_flag, parse_settings
 from boundary_jax.data.corpus import corpus_files
 from boundary_jax.data.questions import read_questions
+from boundary_jax.rules import Rule
+from boundary_jax.runs import wiki18
 from boundary_jax.runs.outputs import check_by_receipt, write_with_receipt
+from boundary_jax.schema import QUESTION_FIELDS, START, fields_with
+from boundary_jax.urls import hide_keys, is_url
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -25,43 +26,41 @@ def define_flags(values: flags.FlagValues) -> None:
 
 
 def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
-    config = pinned(parse_config(values, arguments))
+    settings = parse_settings(values, arguments)
     if output := values.output and check_output(values.output, []):
         check_by_receipt(output, "prepare")
 
-    from boundary_jax.runs import assembly
     from boundary_jax.model.huggingface import find_model
     from boundary_jax.model.weights import is_adapter, weight_shapes
-    from boundary_jax.world.folder import with_world
+    from boundary_jax.runs import assembly
 
-    config = with_world(config)
-    require(config, "model.name", "data.train")
+    settings.require("model.name", "data.train")
+    assembly.make_world(settings)
     # Smallest first, so that a mistake does not wait for a large download.
     for field, use in QUESTION_FIELDS.items():
-        for source in config[field]:
+        for source in settings[field]:
             read_questions(source, use)
-    model = find_model(config.model.name)
-    shapes = weight_shapes(assembly.make_spec(config, model))
-    if config.frozen.model not in (None, "", START):
-        find_model(config.frozen.model)
-    wiki18.default_to_wiki18(config)
-    if not (config.retrieval.url or config.retrieval.tool):
-        _prepare_retriever(config)
+    model = find_model(settings["model.name"])
+    shapes = weight_shapes(assembly.make_spec(settings.model, model))
+    if settings.frozen.model not in (None, "", START):
+        find_model(settings["frozen.model"])
+    retrieval = wiki18.or_wiki18(settings.retrieval)
+    if not (retrieval.url or retrieval.tool):
+        _prepare_retriever(retrieval.corpus, retrieval.index, retrieval.encoder)
 
     if output:
         parameters = sum(like.size for name, like in shapes.items() if not is_adapter(name))
         trained = sum(like.size for name, like in shapes.items() if is_adapter(name)) or parameters
         sizes = {"model": str(model), "parameters": parameters, "trained": trained}
         write_with_receipt(output, "prepare", json.dumps(sizes))
-    fields = [name for name in ("corpus", "index", "encoder", "url", "tool") if config.retrieval[name]]
-    searched = shlex.join(f"--config.retrieval.{name}={shareable(config).retrieval[name]}" for name in fields)
+    fields = {path: getattr(retrieval, path.partition(".")[2]) for path in fields_with(Rule.RETRIEVER)}
+    searched = shlex.join(f"--config.{path}={hide_keys(v) if is_url(v) else v}" for path, v in fields.items() if v)
     print(f"Ready. The model is in {model}, and the retriever is {searched}")
 
 
-def _prepare_retriever(config: ConfigDict) -> None:
+def _prepare_retriever(corpus: str | None, index: str | None, encoder: str | None) -> None:
     from boundary_jax.retrieval.sources import open_index
 
-    corpus, index, encoder = (config.retrieval[name] for name in ("corpus", "index", "encoder"))
     if corpus:
         corpus_files(corpus)
     if index == str(wiki18.index_file()):

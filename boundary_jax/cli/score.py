@@ -8,12 +8,11 @@ from collections.abc import Sequence
 
 from absl import flags
 
-from boundary_jax.cli.arguments import check_output, define_config_flag, parse_config
-from boundary_jax.config import make_method
+from boundary_jax.cli.arguments import check_output, define_config_flag, parse_settings
 from boundary_jax.data.jsonl import read_records, records_text
 from boundary_jax.evaluation.records import score_file
-from boundary_jax.runs.outputs import write_with_receipt
 from boundary_jax.protocol import PROTOCOLS
+from boundary_jax.runs.outputs import write_with_receipt
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -24,10 +23,10 @@ def define_flags(values: flags.FlagValues) -> None:
 
 
 def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
-    config = parse_config(values, arguments)
-    output, protocol = check_output(values.output, [values.input]), PROTOCOLS[config.prompt.protocol]
-    overlong = config.rollout.max_response_tokens, config.dapo.overlong_share
-    rows = score_file(values.input, make_method(config), protocol, values.stage, config.seed, overlong)
+    settings = parse_settings(values, arguments)
+    output, protocol = check_output(values.output, [values.input]), PROTOCOLS[settings.prompt.protocol]
+    overlong = settings.rollout.max_response_tokens, settings.dapo.overlong_share
+    rows = score_file(values.input, settings.method, protocol, values.stage, settings.seed, overlong)
     before = [row.get("reward") for _, row in read_records(values.input)]
     write_with_receipt(output, "score", records_text(rows))
     print(f"Scored {len(rows)} rollouts, of which {sum(row['valid'] for row in rows)} are well formed.")

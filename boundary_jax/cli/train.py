@@ -9,10 +9,12 @@ from ml_collections import ConfigDict
 from tabulate import tabulate
 
 from boundary_jax.cli.arguments import define_config_flag, parse_config
-from boundary_jax.config import QUESTION_FIELDS, check_trainable
+from boundary_jax.config import check_trainable
 from boundary_jax.data.corpus import read_passages
 from boundary_jax.data.sources import source_files
 from boundary_jax.runs.folder import RunFolder
+from boundary_jax.runs.settings import resolve
+from boundary_jax.schema import QUESTION_FIELDS
 
 _SHOWN = ("reward", "em", "f1", "tool_calls", "idk_rate", "reliability", "well_formed")
 
@@ -30,10 +32,10 @@ def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
     if bool(values.coordinator) != (values.processes > 1) or values.process >= values.processes:
         raise flags.Error("several hosts need --coordinator, --processes above 1, and a --process below that")
     if values.processes == 1:
-        _check_sources(config)
+        _check_sources(resolve(config).config)
 
     from boundary_jax.api import train
-    from boundary_jax.training.learner import join
+    from boundary_jax.runs.hosts import join
 
     if values.coordinator:
         join(values.coordinator, values.processes, values.process)

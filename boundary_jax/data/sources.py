@@ -74,7 +74,7 @@ def parse_source(source: str | Path, use: Use) -> Source:
     return Source(location, choices, use)
 
 
-def pin_source(source: str | Path, use: Use) -> str:
+def absolute_source(source: str | Path, use: Use) -> str:
     """The source, written so that it means the same from any directory. Nothing is downloaded."""
     parsed = parse_source(source, use)
     location = parsed.location

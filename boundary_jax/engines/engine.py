@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
+from boundary_jax.rules import Positive, PositiveShare
 from boundary_jax.trajectory import Tokens
 
 if TYPE_CHECKING:  # The episode runs on any engine, with or without JAX.
@@ -14,9 +15,9 @@ if TYPE_CHECKING:  # The episode runs on any engine, with or without JAX.
 @dataclass(frozen=True)
 class Sampling:
     temperature: float = 1.0  # 0 is greedy.
-    top_p: float = 1.0
+    top_p: PositiveShare = 1.0
     top_k: int = 0  # 0 keeps every token.
-    repetition_penalty: float = 1.0
+    repetition_penalty: Positive = 1.0
 
     @property
     def greedy(self) -> bool:
@@ -62,11 +63,17 @@ class Failure:
     error: Exception
 
 
-class Engine(Protocol):
-    concurrency: int  # The most requests that may be in flight.
+class WeightReceiver(Protocol):
+    """The trainer publishes its weights to one of these. It knows nothing of sampling."""
 
-    def load(self, weights: "Weights", version: int) -> None:
-        """Samples from these weights from now on."""
+    def load(self, weights: "Weights", version: int) -> object:
+        """Takes the weights that are to be sampled from now on."""
+
+
+class Engine(Protocol):
+    """An agent needs only this, so an engine whose weights are fixed need not be a `WeightReceiver`."""
+
+    concurrency: int  # The most requests that may be in flight.
 
     def reset(self) -> None:
         """Drops every request, and all that could make the next ones depend on what was sampled before."""

@@ -12,14 +12,14 @@ from dataclasses import dataclass, field
 import numpy as np
 from jaxtyping import Array, Float
 
-from boundary_jax.errors import DivergenceError
-from boundary_jax.model.decoder import ModelSpec
-from boundary_jax.model.weights import Weights
 from boundary_jax.engines.cached_model import BLOCK, CachedModel, Chunks
 from boundary_jax.engines.engine import Completion, Failure, Finish, Request, Sampling
 from boundary_jax.engines.prefix_cache import SCRATCH, PrefixCache
 from boundary_jax.engines.sampling import sample, watched_logprobs
+from boundary_jax.errors import DivergenceError
+from boundary_jax.model.decoder import ModelSpec
 from boundary_jax.model.tokenizer import Tokenizer
+from boundary_jax.model.weights import Weights
 
 _PREFILL_ROWS = (8, 32)  # The second for full batches, the first for what is left.
 _SHORT_CHUNK = 4  # For the few tokens of a forced opening, which would be mostly padding in a usual chunk.

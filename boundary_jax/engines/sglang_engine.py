@@ -1,7 +1,6 @@
 """Rollouts from SGLang servers. Only token ids cross the wire, and a request that fails is never a result."""
 
 import contextlib
-import logging
 import math
 import queue
 import threading
@@ -11,19 +10,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import tenacity
-
-from boundary_jax.errors import ServiceError
-from boundary_jax.model.weights import Weights
 from boundary_jax.engines.engine import Completion, Failure, Finish, Request
-from boundary_jax.engines.sglang_server import Server, Unavailable
+from boundary_jax.engines.sglang_server import Server
 from boundary_jax.engines.snapshots import Snapshot, Snapshots
+from boundary_jax.errors import ServiceError, Unavailable
+from boundary_jax.model.weights import Weights
 from boundary_jax.trajectory import Tokens
 
 _POLL_SECONDS = 0.05
 _HOMES_PER_REQUEST = 16  # Bounds how many prompts' servers are remembered.
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)
@@ -41,11 +36,9 @@ def timeout_seconds(new_tokens: int, in_flight: int) -> float:
 
 class SglangEngine:
     def __init__(
-        self, servers: Sequence[Server], snapshots: Snapshots, end_tokens: frozenset[int], concurrency: int, wait: float
+        self, servers: Sequence[Server], snapshots: Snapshots, end_tokens: frozenset[int], concurrency: int
     ) -> None:
-        """`wait` is how many seconds a request waits, in all, for a server that is down."""
-        self.concurrency = concurrency
-        self._servers, self._snapshots, self._end_tokens, self._wait = servers, snapshots, end_tokens, wait
+        self.concurrency, self._servers, self._snapshots, self._end_tokens = concurrency, servers, snapshots, end_tokens
         self._snapshot: Snapshot | None = None
         self._calls: dict[int, _Call] = {}
         self._finished = queue.SimpleQueue[tuple[_Call, Completion | Failure]]()
@@ -53,14 +46,13 @@ class SglangEngine:
 
     def load(self, weights: Weights, version: int) -> None:
         """Writes the weights. Each server is sent them before its next request, as it is after a restart."""
-        self._snapshot = self._snapshots.write(weights, version)
+        self._snapshot = self._snapshots.load(weights, version)
 
     def reset(self) -> None:
         for rollout in list(self._calls):
             self.cancel(rollout)
         self._in_flight = dict.fromkeys(self._servers, 0)
         self._homes: dict[Tokens, Server] = {}
-        self._warned: set[Server] = set()
 
     def submit(self, requests: Sequence[Request]) -> None:
         for request in requests:
@@ -97,31 +89,9 @@ class SglangEngine:
         return home
 
     def _serve(self, call: _Call, seconds: float) -> None:
-        server = call.server
-
-        def note_failure(state: tenacity.RetryCallState) -> None:
-            server.distrust()
-            if state.attempt_number > 1 and state.outcome and server not in self._warned:
-                self._warned.add(server)
-                log.warning("Waiting up to %g s for %s: %s", self._wait, server.url, state.outcome.exception())
-
-        retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_exception_type(Unavailable),
-            wait=tenacity.wait_exponential(0.1, max=5),
-            stop=lambda state: (
-                call.given_up.is_set()
-                or state.idle_for > self._wait
-                or (state.seconds_since_start or 0) > 2 * seconds + self._wait
-            ),
-            before_sleep=note_failure,
-            reraise=True,
-        )
         reply: Completion | Failure
         try:
-            reply = retrying(self._generate, call, seconds)
-        except Unavailable as error:
-            cause = f"the SGLang server {server.url} stayed unavailable past rollout.server_wait = {self._wait:g} s"
-            reply = Failure(call.request.rollout, ServiceError(f"{cause}: {error}"))
+            reply = call.server.retries.call(lambda: self._generate(call, seconds), seconds, call.given_up.is_set)
         except Exception as error:
             reply = Failure(call.request.rollout, error)
         self._finished.put((call, reply))
@@ -153,11 +123,12 @@ class SglangEngine:
         try:
             server.hold(snapshot)
             return self._completion(request, server.call("/generate", body, seconds), snapshot)
-        except (KeyError, IndexError, TypeError) as error:
-            raise Unavailable(f"its reply is not one of SGLang's ({error!r})") from error
-        except Unavailable:
+        except (Unavailable, KeyError, IndexError, TypeError) as error:
+            server.distrust()
             _abort(call)  # After a timeout, the server may still be working on it.
-            raise
+            if isinstance(error, Unavailable):
+                raise
+            raise Unavailable(f"its reply is not one of SGLang's ({error!r})") from error
 
     def _completion(self, request: Request, reply: dict[str, Any], snapshot: Snapshot) -> Completion:
         meta, tokens = reply["meta_info"], tuple(reply["output_ids"])

@@ -1,66 +1,39 @@
 """One SGLang server: its HTTP routes, and keeping the trainer's weights on it."""
 
 import logging
-import os
 import threading
 from typing import Any
 
 import numpy as np
-import urllib3
 
-from boundary_jax.errors import InputError, ServiceError
 from boundary_jax.engines.layouts import SPARE_TOKENS
-from boundary_jax.model.huggingface import declared_architecture, find_model, stored_shapes
 from boundary_jax.engines.snapshots import Snapshot
+from boundary_jax.errors import InputError, ServiceError, Unavailable
+from boundary_jax.model.huggingface import declared_architecture, find_model, stored_shapes
+from boundary_jax.services import Endpoint, Retries, parse_url
 
 KEY_VARIABLE = "SGLANG_API_KEY"  # Not a config field, so that it is never saved.
 
-_CONNECT_SECONDS, _CONTROL_SECONDS, _UPDATE_SECONDS = 10, 120, 1800
+_CONTROL_SECONDS, _UPDATE_SECONDS = 120, 1800
 _VISIBLE_CHANGE = 1e-3  # With this share of the weights changed, log-probs cannot stay the same to the last bit.
 
 log = logging.getLogger(__name__)
 
 
-class Unavailable(ServiceError):
-    """A failure that waiting, or sending the weights again, may mend."""
-
-
 class Server:
-    def __init__(self, url: str, context: int, connections: int, max_gap: float) -> None:
-        wrong = InputError(f"rollout.urls must be like http://HOST:PORT. An API key goes in ${KEY_VARIABLE}")
-        try:
-            address = urllib3.util.parse_url(url)
-        except ValueError:
-            raise wrong from None  # Its message would repeat the URL.
-        if address.scheme not in ("http", "https") or not address.host or address.auth or address.query:
-            raise wrong
-        self.url = url.rstrip("/")
-        self._context, self._max_gap = context, max_gap
-        key = self._key = os.environ.get(KEY_VARIABLE, "").strip()
-        headers = {"Authorization": f"Bearer {key}"} if key else None
-        self._pool = urllib3.PoolManager(headers=headers, maxsize=connections, retries=False)
+    def __init__(self, url: str, context: int, connections: int, max_gap: float, patience: float) -> None:
+        """`patience` is how many seconds a request waits, in all, while the server is down."""
+        parse_url(url, f"rollout.urls must be like http://HOST:PORT. An API key goes in ${KEY_VARIABLE}")
+        self.url, self._context, self._max_gap = url.rstrip("/"), context, max_gap
+        self._endpoint = Endpoint(f"the SGLang server {self.url}", self.url, KEY_VARIABLE, connections)
+        self.retries = Retries(self._endpoint.name, patience)
         self._lock = threading.Lock()
         self._checked: Snapshot | None = None  # The last one that the server was seen to hold.
         self._probed = np.zeros(0)  # Its log-probs for that one's probe.
         self._trusted = False
 
     def call(self, route: str, body: dict[str, Any] | None = None, seconds: float = _CONTROL_SECONDS) -> Any:
-        timeout = urllib3.Timeout(connect=_CONNECT_SECONDS, read=seconds)
-        try:
-            reply = self._pool.request("GET" if body is None else "POST", self.url + route, json=body, timeout=timeout)
-        except urllib3.exceptions.HTTPError as error:
-            raise Unavailable(f"{route} failed: {error}") from error
-        if reply.status == 200:
-            try:
-                return reply.json() if reply.data else None
-            except ValueError as error:
-                raise Unavailable(f"{route} did not answer in JSON") from error
-        said = reply.data.decode(errors="replace").replace(self._key or "\0", "[key]")
-        cause = f"{route} gave status {reply.status}: {said:.300}"
-        if reply.status >= 500 or reply.status in (408, 429):
-            raise Unavailable(cause)
-        advice = f" Set ${KEY_VARIABLE} to its API key." if reply.status in (401, 403) else ""
-        raise ServiceError(f"the SGLang server {self.url} refused a request. {cause}{advice}")
+        return self._endpoint.call(route, body, seconds)
 
     def distrust(self) -> None:
         """The server may have restarted, so the next `hold` looks again."""

@@ -17,8 +17,8 @@ from jaxtyping import Array, Float, Int
 from boundary_jax.model.decoder import Decoder, ModelSpec
 from boundary_jax.model.huggingface import open_tensors, save_model, stored_tensors
 from boundary_jax.model.sharding import to_host
-from boundary_jax.model.weights import Weights, bind, is_adapter, without_lora
 from boundary_jax.model.tokenizer import Tokenizer
+from boundary_jax.model.weights import Weights, bind, is_adapter, without_lora
 from boundary_jax.trajectory import Tokens
 
 _PROBE = "What is the setting of the book? <think>The author is unknown, so I will look it up.</think><search>"
@@ -57,7 +57,7 @@ class Snapshots:
             self._lock = filelock.FileLock(Path(self._root.name) / ".lock", thread_local=False)
             self._lock.acquire()
 
-    def write(self, weights: Weights, version: int) -> Snapshot | None:
+    def load(self, weights: Weights, version: int) -> Snapshot | None:
         """Every process must call this, to give its shards. Process 0 writes them and gets the snapshot."""
         spec = self._spec if any(map(is_adapter, weights)) else without_lora(self._spec)  # A frozen model has none.
         logprobs = to_host(_probe_logprobs(spec, weights, np.array([self._probe])))

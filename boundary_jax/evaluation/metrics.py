@@ -9,7 +9,7 @@ import numpy as np
 
 from boundary_jax.rewards.answers import cover_match, exact_match, f1, unhedged_credit
 from boundary_jax.rewards.method import Signal
-from boundary_jax.trajectory import Author, Ending, Group, Outcome
+from boundary_jax.trajectory import SEARCH, Author, Ending, Group, Outcome
 
 Means = Mapping[str, Any]  # Of counts over rollouts: a number each, or an array with one for each resample.
 
@@ -65,7 +65,7 @@ def answer_metrics(groups: Sequence[Group], signals: Sequence[Signal]) -> dict[s
 def batch_metrics(groups: Sequence[Group], signals: Sequence[Signal]) -> dict[str, float]:
     """A training batch. Plain names describe the rollouts that could search, as a deployed agent can."""
     metrics: dict[str, float] = {}
-    prefixes = ["frozen/" * group.frozen + "no_search/" * (not group.search_enabled) for group in groups]
+    prefixes = ["frozen/" * group.frozen + f"{group.variant}/" * (group.variant != SEARCH) for group in groups]
     for prefix in sorted(set(prefixes)):
         chosen = [i for i in range(len(groups)) if prefixes[i] == prefix]
         part = answer_metrics([groups[i] for i in chosen], [signals[i] for i in chosen])

@@ -15,7 +15,19 @@ from boundary_jax.protocol import TagProtocol, query_of
 from boundary_jax.rewards import dapo
 from boundary_jax.rewards.answers import against_golds
 from boundary_jax.rewards.method import Choice, Method, Signal, checked_signal
-from boundary_jax.trajectory import Action, Author, Ending, Group, Passage, Question, Search, Span, Trajectory
+from boundary_jax.rewards.scoring import score_groups
+from boundary_jax.trajectory import (
+    Action,
+    Author,
+    Ending,
+    Group,
+    Passage,
+    Question,
+    Search,
+    Span,
+    Trajectory,
+    variant_name,
+)
 
 # A method may read these too.
 _KEPT = ("weight_version", "truncated_results", "unknown_tokens", "query_confidence", "greedy")
@@ -34,6 +46,7 @@ def rollout_records(groups: Sequence[Group], signals: Sequence[Signal]) -> Itera
                 "supporting_titles": group.question.supporting_titles,
                 "unanswerable": not group.question.golds,
                 "search_enabled": group.search_enabled,
+                "variant": group.variant,
                 "frozen": group.frozen,
                 "response": trajectory.text,
                 "spans": [[span.author, len(span.text)] for span in trajectory.spans],
@@ -47,6 +60,7 @@ def rollout_records(groups: Sequence[Group], signals: Sequence[Signal]) -> Itera
                     if span.search
                 ],
                 **verdict,
+                **({"turn_scores": trajectory.score.turns} if trajectory.score and trajectory.score.turns else {}),
                 **_decision_records(trajectory, [choice for choice in signal.choices if choice.rollout == rollout]),
             }
 
@@ -100,29 +114,31 @@ def score_file(
     `overlong` holds the limit and the share of DAPO's length penalty.
     """
     questions: dict[tuple[str, ...], tuple[int, Question]] = {}
-    members: dict[tuple[int, Question, bool, bool], list[tuple[dict[str, Any], Trajectory]]] = {}
+    members: dict[tuple[int, Question, str, bool], list[tuple[dict[str, Any], Trajectory]]] = {}
     rows = []
-    for place, record in read_records(path):
+    for location, record in read_records(path):
         row = fields_of(record)
         if row.get("question_id") is None:
-            raise InputError(f"{place}: no question_id")
-        asked = _question(row, place)
+            raise InputError(f"{location}: no question_id")
+        asked = _question(row, location)
         index, question = questions.setdefault((asked.id, str(row.get("question_index"))), (len(questions), asked))
         if sorted(asked.golds) != sorted(question.golds):
-            raise InputError(f"{place}: question {question.id} had other golden_answers in an earlier row")
+            raise InputError(f"{location}: question {question.id} had other golden_answers in an earlier row")
         enabled = True if row.get("search_enabled") is None else row["search_enabled"]
         if enabled not in (True, False):
-            raise InputError(f"{place}: search_enabled must be true or false, got {enabled!r}")
-        key = (index, question, bool(enabled), row.get("frozen") is True)
-        members.setdefault(key, []).append((record, _trajectory(row, place, protocol, question)))
+            raise InputError(f"{location}: search_enabled must be true or false, got {enabled!r}")
+        variant = str(row["variant"]) if enabled and row.get("variant") else variant_name(bool(enabled))
+        key = (index, question, variant, row.get("frozen") is True)
+        members.setdefault(key, []).append((record, _trajectory(row, location, protocol, question)))
         rows.append(record)
     if not rows:
         raise InputError(f"{path} holds no rollouts")
 
     groups = [
-        Group(index, question, enabled, tuple(trajectory for _, trajectory in held), frozen=frozen)
-        for (index, question, enabled, frozen), held in members.items()
+        Group(index, question, variant, tuple(trajectory for _, trajectory in held), frozen=frozen)
+        for (index, question, variant, frozen), held in members.items()
     ]
+    groups = score_groups(method, groups)
     signals = checked_signal(method, groups, {**method.initial_state(), "stage": stage}, random.Random(seed))
     if overlong[1]:
         signals = [dapo.penalize_length(*pair, *overlong) for pair in zip(groups, signals, strict=True)]
@@ -132,15 +148,15 @@ def score_file(
     return rows
 
 
-def _question(row: Mapping[str, Any], place: str) -> Question:
+def _question(row: Mapping[str, Any], location: str) -> Question:
     text, source = (row[key] if isinstance(row.get(key), str) else "" for key in ("question", "benchmark"))
     titles = row["supporting_titles"] if isinstance(row.get("supporting_titles"), list) else []
-    return Question(str(row["question_id"]), text, tuple(golds_of(row, place)), source, tuple(map(str, titles)))
+    return Question(str(row["question_id"]), text, tuple(golds_of(row, location)), source, tuple(map(str, titles)))
 
 
-def _trajectory(row: Mapping[str, Any], place: str, protocol: TagProtocol, question: Question) -> Trajectory:
+def _trajectory(row: Mapping[str, Any], location: str, protocol: TagProtocol, question: Question) -> Trajectory:
     """A run's own row gives a method what it saw in training, apart from token ids, log-probs and decisions."""
-    spans = _spans(row, place, protocol)
+    spans = _spans(row, location, protocol)
     trajectory = Trajectory(against_golds(protocol.parse(spans), question.golds))
     own = row if row.get("spans") is not None else {}
     try:
@@ -149,7 +165,7 @@ def _trajectory(row: Mapping[str, Any], place: str, protocol: TagProtocol, quest
             spans = tuple(replace(span, tokens=(_NO_ID,) * n) for span, n in zip(spans, counts, strict=True))
         ending = Ending(own["ending"]) if own.get("ending") else None
     except (TypeError, ValueError, IndexError) as error:
-        raise InputError(f"{place}: its ending, span_tokens or passage_lengths do not fit its spans") from error
+        raise InputError(f"{location}: its ending, span_tokens or passage_lengths do not fit its spans") from error
     return replace(trajectory, spans=spans, ending=ending, **{name: own[name] for name in _KEPT if name in own})
 
 
@@ -183,18 +199,18 @@ def _guess_passages(body: str) -> Iterator[Passage]:
         yield Passage(title, text) if colon else Passage("", entry)
 
 
-def _spans(row: Mapping[str, Any], place: str, protocol: TagProtocol) -> tuple[Span, ...]:
+def _spans(row: Mapping[str, Any], location: str, protocol: TagProtocol) -> tuple[Span, ...]:
     """A run's own rows say who wrote what. For any other, the tags decide."""
     response = row.get("response")
     if not isinstance(response, str):
-        raise InputError(f"{place}: no response; expected tagged text")
+        raise InputError(f"{location}: no response; expected tagged text")
     if row.get("spans") is None:
         return tuple(protocol.split(response))
     try:
         authors = [Author(author) for author, _ in row["spans"]]
         cuts = [0, *itertools.accumulate(int(length) for _, length in row["spans"])]
     except (TypeError, ValueError) as error:
-        raise InputError(f"{place}: spans must be [author, characters] pairs, or absent") from error
+        raise InputError(f"{location}: spans must be [author, characters] pairs, or absent") from error
     if cuts[-1] != len(response):
-        raise InputError(f"{place}: spans cover {cuts[-1]} characters, but the response has {len(response)}")
+        raise InputError(f"{location}: spans cover {cuts[-1]} characters, but the response has {len(response)}")
     return tuple(Span(author, response[cuts[i] : cuts[i + 1]]) for i, author in enumerate(authors))

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Bool, Float, Int
 
-from boundary_jax.model.matmul import KEPT, product, product_over_rows
+from boundary_jax.model.matmul import KEPT, matmul, matmul_over_rows
 
 Folded = Float[Array, "B K queries H"]  # A group's query heads as more queries: one large product per key-value head.
 Keys = Float[Array, "B K S H"]
@@ -76,12 +76,12 @@ def _forward(queries: Folded, keys: Keys, values: Keys, ends: Ends) -> tuple[Fol
     dtype, group = queries.dtype.name, queries.shape[2] // keys.shape[2]
 
     def step(stop: int, _: None, places: Array, block: Folded) -> tuple[None, tuple[Folded, Folded]]:
-        scores = product("bkqh,bksh->bkqs", dtype, block, keys[:, :, :stop])
+        scores = matmul("bkqh,bksh->bkqs", dtype, block, keys[:, :, :stop])
         scores = jnp.where(_visible(ends[:, :stop], places), scores, MASKED)
         peak = scores.max(-1, keepdims=True)
         shares = jnp.exp(scores - peak)
         total = shares.sum(-1, keepdims=True)
-        return None, (product("bkqs,bksh->bkqh", dtype, shares, values[:, :, :stop]) / total, peak + jnp.log(total))
+        return None, (matmul("bkqs,bksh->bkqh", dtype, shares, values[:, :, :stop]) / total, peak + jnp.log(total))
 
     parts = [
         _in_blocks(partial(step, stop), None, start, stop, group, queries)[1] for start, stop in _spans(keys.shape[2])
@@ -97,12 +97,12 @@ def _backward(saved: tuple[Array, ...], cotangent: Folded) -> tuple[Folded, Keys
 
     def step(stop: int, sums: tuple[Keys, Keys], places: Array, *blocks: Folded) -> tuple[tuple[Keys, Keys], Folded]:
         block, pulled, normalizer, offset = blocks
-        scores = product("bkqh,bksh->bkqs", dtype, block, keys[:, :, :stop])
+        scores = matmul("bkqh,bksh->bkqs", dtype, block, keys[:, :, :stop])
         shares = jnp.exp(jnp.where(_visible(ends[:, :stop], places), scores - normalizer, MASKED))
-        for_scores = shares * (product("bkqh,bksh->bkqs", dtype, pulled, values[:, :, :stop]) - offset)
-        for_keys = product_over_rows(dtype, block, for_scores)
-        for_values = product_over_rows(dtype, pulled, shares)
-        return (sums[0] + for_keys, sums[1] + for_values), product(
+        for_scores = shares * (matmul("bkqh,bksh->bkqs", dtype, pulled, values[:, :, :stop]) - offset)
+        for_keys = matmul_over_rows(dtype, block, for_scores)
+        for_values = matmul_over_rows(dtype, pulled, shares)
+        return (sums[0] + for_keys, sums[1] + for_values), matmul(
             "bkqs,bksh->bkqh", dtype, for_scores, keys[:, :, :stop]
         )
 

@@ -17,7 +17,7 @@ from boundary_jax.model.architecture import Architecture
 from boundary_jax.model.attention import tree_attention
 from boundary_jax.model.fused_attention import fused_attention
 from boundary_jax.model.matmul import KEPT, kept, project, recast
-from boundary_jax.model.sharding import ROW_AXES, VOCABULARY_AXES, pin
+from boundary_jax.model.sharding import ROW_AXES, VOCABULARY_AXES, constrain_sharding
 
 Queries = Float[Array, "B T K G H"]
 KeysOrValues = Float[Array, "B T K H"]
@@ -155,7 +155,9 @@ class Decoder(nnx.Module):
     @property
     def head(self) -> Float[Array, "V D"]:
         """Each device scores its own part of the vocabulary, so none needs the whole head."""
-        return pin((self.lm_head or self.embed_tokens).weight[...].astype(self.spec.dtype), VOCABULARY_AXES, None)
+        return constrain_sharding(
+            (self.lm_head or self.embed_tokens).weight[...].astype(self.spec.dtype), VOCABULARY_AXES, None
+        )
 
     def __call__(
         self,
@@ -175,14 +177,14 @@ class Decoder(nnx.Module):
 
         def between_layers(x: Hidden) -> Hidden:
             """These are kept for the backward pass, so devices that share a row each take a part of it."""
-            return pin(constrain(x), ROW_AXES, "tensor", None)
+            return constrain_sharding(constrain(x), ROW_AXES, "tensor", None)
 
         def run_layer(x: Hidden, layer: Layer) -> tuple[Hidden, None]:
             layer = jax.tree.map(partial(recast, "uint16", "bfloat16"), layer)
             return between_layers(layer(constrain(x), rotation, attend)), None
 
         # Each device looks every row up in its own columns. Left alone, XLA would gather the whole table.
-        embedded = pin(self.embed_tokens.weight[...][tokens], "data", None, "fsdp")
+        embedded = constrain_sharding(self.embed_tokens.weight[...][tokens], "data", None, "fsdp")
         x = between_layers(embedded.astype(self.spec.dtype).astype(jnp.float32))
         # Even with remat off, only the projections are kept: the rest is cheaper to redo than to store.
         keep = None if self.spec.remat else jax.checkpoint_policies.save_only_these_names(KEPT)

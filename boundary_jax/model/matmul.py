@@ -27,22 +27,22 @@ def _kept_tangent(dtype: str, primals: tuple[Array], tangents: tuple[Array]) -> 
     return kept.fun(dtype, *primals), tangents[0]
 
 
-def product(equation: str, dtype: str, left: Array, right: Array, result: str = "float32") -> Array:
+def matmul(equation: str, dtype: str, left: Array, right: Array, result: str = "float32") -> Array:
     """An einsum of two arrays, rounded to `dtype`. A CPU always gives float32, at which it is much faster."""
     result = "float32" if jax.default_backend() == "cpu" else result
     return jnp.einsum(equation, left.astype(dtype), right.astype(dtype), preferred_element_type=result)
 
 
-def product_over_rows(
+def matmul_over_rows(
     dtype: str, left: Float[Array, "... T a"], right: Float[Array, "... T b"], result: str = "float32"
 ) -> Float[Array, "... a b"]:
     """A CPU's bfloat16 kernel sums only over the last axis of its left side, so there that side is turned."""
     if jax.default_backend() != "cpu" or dtype != "bfloat16" or jax.typeof(left).sharding.mesh.size > 1:
-        return product("...ta,...tb->...ab", dtype, left, right, result)
+        return matmul("...ta,...tb->...ab", dtype, left, right, result)
     (rows, wide), narrow = left.shape[-2:], right.shape[-1]
     if rows * wide > (rows + 2 * wide) * narrow:  # Turning the right side and the result moves less.
-        return _in_memory(product_over_rows(dtype, right, left)).mT
-    return product("...at,...tb->...ab", dtype, _in_memory(left.astype(dtype).mT), right)
+        return _in_memory(matmul_over_rows(dtype, right, left)).mT
+    return matmul("...at,...tb->...ab", dtype, _in_memory(left.astype(dtype).mT), right)
 
 
 def _in_memory(x: Array) -> Array:
@@ -55,17 +55,17 @@ def project(
     dtype: str, x: Float[Array, "T inputs"], weight: Float[Array, "outputs inputs"]
 ) -> Float[Array, "T outputs"]:
     """JAX's own backward pass would multiply a float32 cotangent as it is, at float32's speed."""
-    return product("ti,oi->to", dtype, x, weight, dtype)
+    return matmul("ti,oi->to", dtype, x, weight, dtype)
 
 
 def _forward(dtype: str, x: Array, weight: Array) -> tuple[Array, tuple[Array, Array]]:
-    return product("ti,oi->to", dtype, x, weight, dtype), (x, weight)
+    return matmul("ti,oi->to", dtype, x, weight, dtype), (x, weight)
 
 
 def _backward(dtype: str, inputs: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array]:
     x, weight = inputs
-    for_weight = product_over_rows(dtype, cotangent, x, dtype)
-    return product("to,oi->ti", dtype, cotangent, weight, dtype).astype(x.dtype), for_weight.astype(weight.dtype)
+    for_weight = matmul_over_rows(dtype, cotangent, x, dtype)
+    return matmul("to,oi->ti", dtype, cotangent, weight, dtype).astype(x.dtype), for_weight.astype(weight.dtype)
 
 
 project.defvjp(_forward, _backward)

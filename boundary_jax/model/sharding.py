@@ -84,7 +84,7 @@ def _where_divisible(mesh: AnyMesh, shape: tuple[int, ...], wanted: tuple[Axes, 
     return NamedSharding(mesh, PartitionSpec(*split))
 
 
-def pin(array: jax.Array, *axes: Axes) -> jax.Array:
+def constrain_sharding(array: jax.Array, *axes: Axes) -> jax.Array:
     """Inside a program on the trainer's mesh, fixes how `array` is split. On one device it does nothing."""
     mesh = jax.typeof(array).sharding.mesh
     if mesh.size <= 1:
@@ -104,7 +104,7 @@ def row_devices(mesh: Mesh) -> int:
     return math.prod(mesh.shape[axis] for axis in ROW_AXES)
 
 
-def place(arrays: Tree, sharding: NamedSharding) -> Tree:
+def to_devices(arrays: Tree, sharding: NamedSharding) -> Tree:
     """Every process has the whole arrays, and gives its own devices their parts."""
     if sharding.is_fully_addressable:
         return jax.device_put(arrays, sharding)

@@ -11,7 +11,7 @@ import filelock
 
 from boundary_jax.data.corpus import read_passages
 from boundary_jax.data.jsonl import write_atomically
-from boundary_jax.data.sources import pin_source
+from boundary_jax.data.sources import absolute_source
 from boundary_jax.errors import InputError
 from boundary_jax.retrieval.bm25 import Bm25, write_bm25
 from boundary_jax.retrieval.retriever import DEFAULT_ENCODER, KINDS, LocalIndex
@@ -83,7 +83,7 @@ def _store_passages(corpus: str, folder: Path, kind: str, e5: "E5 | None") -> di
             local = Path(e5.name).expanduser()
             manifest["encoder"] = {"name": str(local.resolve()) if local.is_dir() else e5.name, **e5.identity}
         _save(folder, manifest)
-        source, digest = pin_source(corpus, "corpus"), write_store(read_passages(corpus), folder)
+        source, digest = absolute_source(corpus, "corpus"), write_store(read_passages(corpus), folder)
         manifest["corpus"] = {"source": source, "passages": len(PassageStore(folder)), "sha256": digest}
         _save(folder, manifest)
         return manifest

@@ -3,9 +3,10 @@
 import traceback
 from collections.abc import Sequence
 
-from boundary_jax.errors import InputError
-from boundary_jax.retrieval.retries import Found, Retries, RetrievalError
+from boundary_jax.errors import InputError, Unavailable
 from boundary_jax.retrieval.retriever import Retriever
+from boundary_jax.services import Retries
+from boundary_jax.trajectory import Passage
 from boundary_jax.urls import hide_keys_in
 
 
@@ -19,10 +20,10 @@ class RetriedTool:
     def retries(self) -> int:
         return self._retries.count
 
-    def search(self, queries: Sequence[str], top_k: int) -> Found:
-        return self._retries.call(self._ask, list(queries), top_k)
+    def search(self, queries: Sequence[str], top_k: int) -> list[list[Passage]]:
+        return self._retries.call(lambda: self._ask(queries, top_k))
 
-    def _ask(self, queries: list[str], top_k: int) -> Found:
+    def _ask(self, queries: Sequence[str], top_k: int) -> list[list[Passage]]:
         try:
             return [list(passages) for passages in self._tool.search(list(queries), top_k)]
         except InputError:
@@ -30,4 +31,4 @@ class RetriedTool:
         except Exception as error:
             frame = traceback.extract_tb(error.__traceback__)[:2][-1]  # It is the tool's own, and not a library's.
             cause = hide_keys_in(f"{type(error).__name__}: {error}")
-            raise RetrievalError(f"{cause} ({frame.filename}, line {frame.lineno})") from error
+            raise Unavailable(f"{cause} ({frame.filename}, line {frame.lineno})") from error

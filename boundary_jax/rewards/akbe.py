@@ -9,7 +9,8 @@ from boundary_jax.errors import InputError
 from boundary_jax.rewards.grpo import formatted_em
 from boundary_jax.rewards.method import Draw, Method, Signal, Target, draw_both, pair_up
 from boundary_jax.rewards.stage import State
-from boundary_jax.trajectory import Group, Outcome, Question
+from boundary_jax.rules import Count
+from boundary_jax.trajectory import NO_SEARCH, SEARCH, Group, Outcome, Question
 
 
 class Category(enum.StrEnum):
@@ -56,7 +57,7 @@ class Akbe(Method):
     """Only the with-tool group enters the RL loss. Each question has at most one target."""
 
     group_size: int = 16
-    no_search_size: int = 8
+    no_search_size: Count = 8
     aux_weight: float = 0.05
     categories: Sequence[str] = _WITH_TARGETS  # Those that get a target.
     shortest_target: bool = False  # The authors' code does this; their paper does not.
@@ -76,8 +77,8 @@ class Akbe(Method):
             return super().request(questions, groups, state)
         return [] if groups else draw_both(questions, self.group_size, self.no_search_size)
 
-    def frozen_sizes(self) -> dict[bool, int]:
-        return {True: self.group_size, False: self.no_search_size} if self.offline else {}
+    def frozen_sizes(self) -> dict[str, int]:
+        return {SEARCH: self.group_size, NO_SEARCH: self.no_search_size} if self.offline else {}
 
     def signal(self, groups: Sequence[Group], state: State, rng: random.Random) -> list[Signal]:
         pairs, signals = pair_up(groups, self.offline), []
@@ -88,7 +89,9 @@ class Akbe(Method):
             if category in self.categories and group is (with_tool if category is Category.TOOL_DEPENDENT else no_tool):
                 rollout = choose_target(group, rewards, self.shortest_target, rng)
                 rejected = choose_rejected(with_tool, tool_rewards, group.outcomes[rollout].searches)
-                targets.append(Target(rollout, self.aux_weight, group.search_enabled or self.swap_prompt, rejected))
+                targets.append(
+                    Target(rollout, self.aux_weight, SEARCH if self.swap_prompt else group.variant, rejected)
+                )
             reinforce = group.search_enabled and not group.frozen
             signals.append(Signal(rewards, category, reinforce, targets, _REASONS[category]))
         return signals

@@ -8,7 +8,7 @@ from boundary_jax.rewards.answers import normalize
 from boundary_jax.rewards.grpo import formatted_f1
 from boundary_jax.rewards.method import Draw, Signal, StagedMethod
 from boundary_jax.rewards.stage import State
-from boundary_jax.trajectory import Group, Outcome, Question
+from boundary_jax.trajectory import SEARCH, Group, Outcome, Question
 
 
 def boundary_rewards(outcomes: Sequence[Outcome], correctness: Sequence[float], bonus: float) -> list[float]:
@@ -42,7 +42,7 @@ class Bapo(StagedMethod):
         if not groups:
             return super().request(questions, groups, state)
         return [
-            Draw(group.index, True, self.group_size, replace=True)
+            Draw(group.index, SEARCH, self.group_size, replace=True)
             for group in groups
             if state["stage"] == 2
             and group.redraws < self.redraws

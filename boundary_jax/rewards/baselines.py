@@ -10,6 +10,7 @@ from boundary_jax.rewards.answers import credit, exact_match, f1
 from boundary_jax.rewards.grpo import Grpo, formatted_em
 from boundary_jax.rewards.method import Method, Signal, StagedMethod, history_key
 from boundary_jax.rewards.stage import State
+from boundary_jax.rules import Count
 from boundary_jax.trajectory import Group, Outcome, Question
 
 
@@ -96,7 +97,7 @@ def tool_efficiency(calls: int, fewest: int, budget: int) -> float:
 class OtcPo(EmGrpo):
     """A correct rollout earns r_tool, against the fewest calls that have ever answered its question."""
 
-    budget: int = 6
+    budget: Count = 6
 
     def initial_state(self) -> State:
         return {**super().initial_state(), "fewest": {}}

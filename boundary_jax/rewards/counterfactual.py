@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
+from typing import Annotated
 
 from boundary_jax.errors import InputError
 from boundary_jax.rewards.advantages import center
@@ -13,6 +14,7 @@ from boundary_jax.rewards.answers import exact_match
 from boundary_jax.rewards.critic import SIGNALS, Critic, features_of, read_paths
 from boundary_jax.rewards.method import DECISIONS, Choice, Draw, Method, Signal
 from boundary_jax.rewards.stage import State
+from boundary_jax.rules import Count, PositiveShare, Rule, Share
 from boundary_jax.trajectory import Action, Decider, Decision, Group, Outcome, Question, Span, Trajectory
 
 _SURE = math.log(0.95)  # A drafted answer this likely has next to no gradient, and is not worth computing.
@@ -53,14 +55,14 @@ class Counterfactual(Method):
 
     group_size: int = 2  # Paths for each question.
     # This share of the questions gets one greedy path instead, since a sampled reading understates what a search gains.
-    greedy_share: float = 0.3
-    wrong_cost: float = 0.25
-    search_cost: float = 0.18
-    explore: float = 0.2  # The chance of playing out a further search after a right draft.
+    greedy_share: Share = 0.3
+    wrong_cost: Annotated[float, Rule.EXPORTED] = 0.25
+    search_cost: Annotated[float, Rule.EXPORTED] = 0.18
+    explore: PositiveShare = 0.2  # The chance of playing out a further search after a right draft.
     decision_weight: float = 0.02
     span_weight: float = 1.0
-    signals: Sequence[str] = tuple(SIGNALS)  # What the critic may read.
-    window: int = 1024  # The critic is fitted to this many of the latest paths.
+    signals: Annotated[Sequence[str], Rule.EXPORTED] = tuple(SIGNALS)  # What the critic may read.
+    window: Count = 1024  # The critic is fitted to this many of the latest paths.
 
     def __post_init__(self) -> None:
         if self.group_size < 1:

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Annotated
 
 from boundary_jax.rewards.akbe import choose_target
 from boundary_jax.rewards.bapo import Bapo
@@ -10,18 +11,20 @@ from boundary_jax.rewards.method import Draw, Signal, Target, draw_both, history
 from boundary_jax.rewards.probing import Tally, chance_known
 from boundary_jax.rewards.saas import Label, explain_need, penalize_searches
 from boundary_jax.rewards.stage import State
-from boundary_jax.trajectory import Group, Question
+from boundary_jax.rules import Count, PositiveShare, Range, Share
+from boundary_jax.trajectory import NO_SEARCH, SEARCH, Group, Question
 
 
 @dataclass(frozen=True, kw_only=True)
 class Joint(Bapo):
     """BAPO's bonus, SAAS's penalty and AKBE's targets, all read off one group with search and one probe without."""
 
-    no_search_size: int = 8  # A full probe.
-    probe_size: int = 2  # Rollouts drawn at a time.
-    known_share: float = 0.75  # Of a full probe, that must be right.
-    doubt: float = 0.05  # Probing stops once the full probe's label is this unlikely to differ.
-    memory: float = 0.5  # How much of a question's history lasts from one visit to the next.
+    no_search_size: Count = 8  # A full probe.
+    probe_size: Count = 2  # Rollouts drawn at a time.
+    known_share: PositiveShare = 0.75  # Of a full probe, that must be right.
+    # Probing stops once the full probe's label is this unlikely to differ.
+    doubt: Annotated[float, Range("in [0, 0.5]", lambda x: 0 <= x <= 0.5)] = 0.05
+    memory: Share = 0.5  # How much of a question's history lasts from one visit to the next.
     search_cost: float = 0.05
     aux_weight: float = 0.05
     swap_prompt: bool = True  # Score no-search targets under the prompt that is used in deployment.
@@ -35,7 +38,7 @@ class Joint(Bapo):
         pairs = pair_up(groups).values()
         unsolved = [group for group, probe in pairs if max(self.scores(probe)) <= 0]
         return (super().request(questions, unsolved, state) if unsolved else []) + [
-            Draw(probe.index, False, min(self.probe_size, left))
+            Draw(probe.index, NO_SEARCH, min(self.probe_size, left))
             for _, probe in pairs
             if (left := self.no_search_size - len(probe.trajectories)) > 0
             and (self.doubt == 0 or self.doubt < self._chance_known(probe, state) < 1 - self.doubt)
@@ -59,7 +62,8 @@ class Joint(Bapo):
         label, needed, targets = Label.UNDETERMINED, None, []
         if 1 in recalled and self._chance_known(probe, state) > 0.5:
             label, needed = Label.NO_SEARCH, 0
-            targets = [Target(choose_target(probe, recalled, False, rng), self.aux_weight, self.swap_prompt)]
+            variant = SEARCH if self.swap_prompt else NO_SEARCH
+            targets = [Target(choose_target(probe, recalled, False, rng), self.aux_weight, variant)]
         # The probe does not know the answer, so being right with no search was luck, and sets no standard.
         elif earned := [count for score, count in zip(scores, searches, strict=True) if score == 1 and count]:
             label, needed = Label.NEED_SEARCH, min(earned)

@@ -4,13 +4,27 @@ import abc
 import hashlib
 import math
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from boundary_jax.errors import DivergenceError, InputError
 from boundary_jax.rewards.advantages import Estimator, standardize
 from boundary_jax.rewards.stage import State, advance, initial_state
-from boundary_jax.trajectory import Action, Decider, Group, Outcome, Question, Span
+from boundary_jax.rules import Count
+from boundary_jax.trajectory import (
+    NO_SEARCH,
+    SEARCH,
+    Action,
+    Decider,
+    Group,
+    Outcome,
+    Question,
+    Score,
+    Span,
+    Trajectory,
+)
+
+Scorer = Callable[[Sequence[tuple[Question, Trajectory]]], Sequence[Score]]
 
 DECISIONS = "decisions"  # A method with a decider keeps what that needs under this key of its state.
 
@@ -20,7 +34,7 @@ class Draw:
     """A request for rollouts of the batch's question `index`. They join its group, or replace it."""
 
     index: int
-    search_enabled: bool
+    variant: str  # This names the prompt.
     size: int
     replace: bool = False
     prefix: tuple[Span, ...] = ()  # The first spans of a rollout of that group, from which they branch.
@@ -34,7 +48,7 @@ class Target:
 
     rollout: int  # Its place in the group.
     weight: float
-    search_prompt: bool  # Which of the question's two prompts it is scored under.
+    variant: str  # It is trained under this prompt, which need not be the one that it was sampled under.
     rejected: int | None = None  # For `loss.dpo_beta`: a worse rollout, in the question's group with search.
 
 
@@ -87,9 +101,17 @@ class Method(abc.ABC):
     def correctness(self, outcome: Outcome, golds: Sequence[str]) -> float:
         """A rollout's reward before any boundary term. Its mean is the validation score."""
 
+    def scorer(self) -> Scorer:
+        """Returns what scores all the new rollouts of a batch at once. Unlike the other functions, it may do I/O."""
+        return lambda rollouts: [Score(self.correctness(rollout.outcome, asked.golds)) for asked, rollout in rollouts]
+
+    def prompts(self) -> Mapping[str, str]:
+        """Returns the templates, by name, of any variants that it draws beside `search` and `no_search`."""
+        return {}
+
     def request(self, questions: Sequence[Question], groups: Sequence[Group], state: State) -> list[Draw]:
         """The draws to make next, given the groups so far. It is called until it returns none."""
-        return [] if groups else [Draw(index, True, self.group_size) for index in range(len(questions))]
+        return [] if groups else [Draw(index, SEARCH, self.group_size) for index in range(len(questions))]
 
     def signal(self, groups: Sequence[Group], state: State, rng: random.Random) -> list[Signal]:
         """One signal per group, for a whole batch."""
@@ -99,7 +121,7 @@ class Method(abc.ABC):
         """What chooses between answering, searching and abstaining. With None, the policy's own tokens do."""
         return None
 
-    def frozen_sizes(self) -> dict[bool, int]:
+    def frozen_sizes(self) -> dict[str, int]:
         """Rollouts per question, with and without search, to take from `frozen.model`. `signal` gets them too."""
         return {}
 
@@ -115,14 +137,17 @@ class Method(abc.ABC):
         return initial_state()
 
     def scores(self, group: Group) -> list[float]:
-        return [self.correctness(outcome, group.question.golds) for outcome in group.outcomes]
+        """Returns each rollout's correctness, from its stored score if it has one."""
+        stored = (t.score if t.score and t.score.method is self else None for t in group.trajectories)
+        pairs = zip(stored, group.outcomes, strict=True)
+        return [own.correctness if own else self.correctness(outcome, group.question.golds) for own, outcome in pairs]
 
 
 @dataclass(frozen=True, kw_only=True)
 class StagedMethod(Method):
     """A method whose second stage starts at a validation plateau, or after `switch_step`."""
 
-    patience: int = 5
+    patience: Count = 5
     switch_step: int | None = None
 
     def observe(self, state: State, step: int, score: float | None) -> State:
@@ -131,20 +156,20 @@ class StagedMethod(Method):
 
 def draw_both(questions: Sequence[Question], with_search: int, without: int) -> list[Draw]:
     """For each question, one group under each prompt."""
-    sizes = {True: with_search, False: without}
-    return [Draw(index, enabled, size) for index in range(len(questions)) for enabled, size in sizes.items()]
+    sizes = {SEARCH: with_search, NO_SEARCH: without}
+    return [Draw(index, variant, size) for index in range(len(questions)) for variant, size in sizes.items()]
 
 
 def pair_up(groups: Sequence[Group], frozen: bool = False) -> dict[int, tuple[Group, Group]]:
     """Each question's (with search, without search) groups, by the question's place in the batch."""
-    found = {(group.index, group.search_enabled): group for group in groups if group.frozen == frozen}
+    found = {(group.index, group.variant): group for group in groups if group.frozen == frozen}
     for group in groups:
-        if missing := [enabled for enabled in (True, False) if (group.index, enabled) not in found]:
+        if missing := [variant for variant in (SEARCH, NO_SEARCH) if (group.index, variant) not in found]:
             raise InputError(
                 f"question {group.question.id} has no {'frozen ' * frozen}rollouts with "
-                f"search_enabled={str(missing[0]).lower()}, and this method compares rollouts with and without search"
+                f"search_enabled={str(missing[0] == SEARCH).lower()}, and this method needs them with and without"
             )
-    return {index: (found[index, True], found[index, False]) for index, _ in found}
+    return {index: (found[index, SEARCH], found[index, NO_SEARCH]) for index, _ in found}
 
 
 def history_key(question: Question) -> str:

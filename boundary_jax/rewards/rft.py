@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from boundary_jax.rewards.baselines import EmGrpo
 from boundary_jax.rewards.method import Draw, Signal, Target
 from boundary_jax.rewards.stage import State
-from boundary_jax.trajectory import Group, Question
+from boundary_jax.rules import Count
+from boundary_jax.trajectory import NO_SEARCH, SEARCH, Group, Question
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,7 +18,7 @@ class _FineTuning(EmGrpo):
 
     def signal(self, groups: Sequence[Group], state: State, rng: random.Random) -> list[Signal]:
         return [
-            Signal(self.scores(group), reinforce=False, targets=[Target(i, 1.0, True) for i in self.kept(group)])
+            Signal(self.scores(group), reinforce=False, targets=[Target(i, 1.0, SEARCH) for i in self.kept(group)])
             for group in groups
         ]
 
@@ -30,18 +31,18 @@ class Rft(_FineTuning):
     """SAAS's baseline: correct rollouts with and without search, all under the prompt that allows it."""
 
     group_size: int = 4
-    no_search_size: int = 4
+    no_search_size: Count = 4
 
-    def frozen_sizes(self) -> dict[bool, int]:
-        return {True: self.group_size, False: self.no_search_size}
+    def frozen_sizes(self) -> dict[str, int]:
+        return {SEARCH: self.group_size, NO_SEARCH: self.no_search_size}
 
 
 @dataclass(frozen=True, kw_only=True)
 class ReliableRft(_FineTuning):
     """BAPO's baseline: correct rollouts or, for a question that has none, abstentions."""
 
-    def frozen_sizes(self) -> dict[bool, int]:
-        return {True: self.group_size}
+    def frozen_sizes(self) -> dict[str, int]:
+        return {SEARCH: self.group_size}
 
     def kept(self, group: Group) -> list[int]:
         return super().kept(group) or [index for index, o in enumerate(group.outcomes) if o.valid and o.abstained]

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from boundary_jax.rewards.answers import credit, exact_match, f1
 from boundary_jax.rewards.method import Draw, Signal, StagedMethod, draw_both, pair_up
 from boundary_jax.rewards.stage import State
-from boundary_jax.trajectory import Group, Outcome, Question
+from boundary_jax.rules import Count
+from boundary_jax.trajectory import NO_SEARCH, SEARCH, Group, Outcome, Question
 
 
 class Label(enum.StrEnum):
@@ -50,9 +51,9 @@ class Saas(StagedMethod):
     """Both groups are trained, each standardised on its own. The penalty applies in stage 2."""
 
     group_size: int = 4
-    no_search_size: int = 4
+    no_search_size: Count = 4
     alpha: float = 0.05
-    delta: int = 2
+    delta: Count = 2
     frozen_labels: bool = False  # Take the labels from `frozen.model`, and not from the current policy.
 
     def correctness(self, outcome: Outcome, golds: Sequence[str]) -> float:
@@ -61,8 +62,8 @@ class Saas(StagedMethod):
     def request(self, questions: Sequence[Question], groups: Sequence[Group], state: State) -> list[Draw]:
         return [] if groups else draw_both(questions, self.group_size, self.no_search_size)
 
-    def frozen_sizes(self) -> dict[bool, int]:
-        return {True: self.group_size, False: self.no_search_size} if self.frozen_labels else {}
+    def frozen_sizes(self) -> dict[str, int]:
+        return {SEARCH: self.group_size, NO_SEARCH: self.no_search_size} if self.frozen_labels else {}
 
     def signal(self, groups: Sequence[Group], state: State, rng: random.Random) -> list[Signal]:
         pairs = pair_up(groups, self.frozen_labels)

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from boundary_jax.retrieval.retriever import CachedRetriever, Retriever
 from boundary_jax.engines.engine import Engine, Sampling
+from boundary_jax.retrieval.retriever import CachedRetriever, Retriever
 from boundary_jax.rollout.environment import Environment
 from boundary_jax.rollout.episode import Task
 from boundary_jax.rollout.scheduler import Scheduler

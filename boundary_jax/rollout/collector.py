@@ -7,14 +7,15 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from boundary_jax.data.questions import batch_at
+from boundary_jax.engines.engine import Sampling
 from boundary_jax.rewards import dapo
 from boundary_jax.rewards.method import Draw, Method, Signal, checked_signal
+from boundary_jax.rewards.scoring import score_groups
 from boundary_jax.rewards.stage import State
 from boundary_jax.rollout.agent import Agent
-from boundary_jax.engines.engine import Sampling
 from boundary_jax.rollout.episode import Task
 from boundary_jax.rollout.frozen import FrozenGroups
-from boundary_jax.trajectory import Group, Question, Trajectory
+from boundary_jax.trajectory import Group, Question, Trajectory, variant_name
 
 Sample = Callable[[Sequence[tuple[Question, Draw]]], list[Trajectory]]  # It gives one rollout for each pair.
 
@@ -28,7 +29,7 @@ class Batch(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Batches:
+class Collector:
     """Sampling is never truncated here: the update assumes that tokens came from the whole distribution."""
 
     agent: Agent
@@ -53,7 +54,7 @@ class Batches:
 
         def sample(wanted: Sequence[tuple[Question, Draw]]) -> list[Trajectory]:
             tasks = [
-                Task(question, d.search_enabled, (self.seed, step, n), tuple(d.prefix), d.opening, d.greedy)
+                Task(question, variant_name(d.variant), (self.seed, step, n), tuple(d.prefix), d.opening, d.greedy)
                 for n, (question, d) in enumerate(wanted, start=len(drawn))
             ]
             drawn.extend(agent.run(tasks, Sampling(self.temperature), scheduler=scheduler))
@@ -63,7 +64,9 @@ class Batches:
         for number, questions in enumerate(self.questions_at(step)):
             new = sample_groups(sample, self.method, questions, state)
             if self.frozen:
-                new += [group for pair in enumerate(questions) for group in self.frozen.groups(*pair)]
+                new += score_groups(
+                    self.method, [group for pair in enumerate(questions) for group in self.frozen.groups(*pair)]
+                )
             groups += [replace(group, index=number * self.size + group.index) for group in new]
             signals = self._signals(groups, state, step)
             if len(informative := dapo.informative(groups, signals)) >= self.size:
@@ -94,14 +97,15 @@ def sampled_tokens(rollouts: Sequence[Trajectory]) -> int:
 
 
 def sample_groups(sample: Sample, method: Method, questions: Sequence[Question], state: State) -> list[Group]:
-    groups: dict[tuple[int, bool], Group] = {}
+    groups: dict[tuple[int, str], Group] = {}
     while draws := method.request(questions, list(groups.values()), state):
         sampled = iter(sample([(questions[d.index], d) for d in draws for _ in range(d.size)]))
         for draw in draws:
-            key, redraws = (draw.index, draw.search_enabled), 0
+            key, redraws = (draw.index, variant_name(draw.variant)), 0
             trajectories = tuple(itertools.islice(sampled, draw.size))
             if old := groups.get(key):
                 trajectories = trajectories if draw.replace else old.trajectories + trajectories
                 redraws = old.redraws + draw.replace
-            groups[key] = Group(draw.index, questions[draw.index], draw.search_enabled, trajectories, redraws)
+            groups[key] = Group(draw.index, questions[draw.index], draw.variant, trajectories, redraws)
+        groups = dict(zip(groups, score_groups(method, list(groups.values())), strict=True))
     return list(groups.values())

@@ -11,9 +11,9 @@ import itertools
 import random
 from dataclasses import replace
 
+from boundary_jax.engines.engine import Completion, Sampling
 from boundary_jax.errors import InputError
 from boundary_jax.protocol import ABSTENTION
-from boundary_jax.engines.engine import Completion, Sampling
 from boundary_jax.rollout.episode import STOPS, Episode, Player, State
 from boundary_jax.trajectory import Action, Author, Decider, Decision, Ending, Fork, Span, Trajectory
 
@@ -29,12 +29,12 @@ def play_deciding(episode: Episode, decider: Decider) -> Player[Trajectory]:
     while True:
         state = yield from _think(episode, state)
         drafted = decision = yield from _draft(episode, state)
-        if drafted.fork and task.search_enabled:
+        if drafted.fork and task.may_search:
             decision = decider.decide(task.question, decisions, drafted)
         searching: State | None = None
         if rng.random() < decision.search_chance:
             searching = yield from episode.write_turn(episode.force(state, _SEARCH), _QUERY)
-            if searching.query in (search.query for search in drafted.draft.searches):
+            if searching.query in [search.query for search in drafted.draft.searches]:
                 # It would only find the same passages again.
                 unable = replace(drafted, may_search=False, repeated_query=searching.spans[-1])
                 searching, decision = None, decider.decide(task.question, decisions, unable)

@@ -1,11 +1,11 @@
 """What the policy is shown: prompts and search results, within their token limits."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from boundary_jax.errors import InputError
-from boundary_jax.protocol import TagProtocol
 from boundary_jax.model.tokenizer import Tokenizer
+from boundary_jax.protocol import TagProtocol
 from boundary_jax.trajectory import Author, Passage, Question, Search, Span, Tokens
 
 
@@ -13,8 +13,7 @@ from boundary_jax.trajectory import Author, Passage, Question, Search, Span, Tok
 class Environment:
     tokenizer: Tokenizer
     protocol: TagProtocol
-    search_prompt: str
-    no_search_prompt: str
+    prompts: Mapping[str, str]  # It holds the template of each variant.
     max_searches: int
     top_k: int
     max_prompt_tokens: int
@@ -22,9 +21,10 @@ class Environment:
     max_turn_tokens: int
     max_result_tokens: int  # One result block, with its tags.
 
-    def prompt(self, question: Question, search_enabled: bool) -> Tokens:
-        template = self.search_prompt if search_enabled else self.no_search_prompt
-        tokens = self.tokenizer.encode_prompt(template, question.text)
+    def prompt(self, question: Question, variant: str) -> Tokens:
+        if variant not in self.prompts:
+            raise InputError(f"no prompt variant is named {variant!r}; the method's prompts() must give it")
+        tokens = self.tokenizer.encode_prompt(self.prompts[variant], question.text)
         if len(tokens) > self.max_prompt_tokens:
             raise InputError(
                 f"the prompt of question {question.id} has {len(tokens)} tokens, "
@@ -36,8 +36,8 @@ class Environment:
         """Raises now what would otherwise stop a run part-way."""
         self.result([])
         for question in questions:
-            self.prompt(question, search_enabled=True)
-            self.prompt(question, search_enabled=False)
+            for variant in self.prompts:
+                self.prompt(question, variant)
 
     def result(self, passages: Sequence[Passage], query: str = "") -> Span:
         """Returns a result block. If it is too long, the longest passages are cut first, and tags never."""

@@ -10,12 +10,12 @@ from collections.abc import Generator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
+from boundary_jax.engines.engine import Completion, Finish, Request, Sampling
 from boundary_jax.errors import InputError
 from boundary_jax.protocol import ANSWER_END, SEARCH_END, query_of
 from boundary_jax.rewards.answers import against_golds
-from boundary_jax.engines.engine import Completion, Finish, Request, Sampling
 from boundary_jax.rollout.environment import Environment
-from boundary_jax.trajectory import Author, Ending, Passage, Question, Span, Tokens, Trajectory
+from boundary_jax.trajectory import NO_SEARCH, Author, Ending, Passage, Question, Span, Tokens, Trajectory
 
 STOPS = (SEARCH_END, ANSWER_END)
 
@@ -27,16 +27,19 @@ Player = Generator[Request | str, Any, T]
 @dataclass(frozen=True)
 class Task:
     question: Question
-    search_enabled: bool
+    variant: str  # This names its prompt.
     seed: tuple[int, ...]
     prefix: tuple[Span, ...] = ()  # The first spans of an earlier rollout of this question, from which it branches.
     opening: str = ""  # Text that the policy is made to write first.
     greedy: bool = False  # It is decoded greedily, with log-probs at the sampling's temperature.
 
+    @property
+    def may_search(self) -> bool:
+        return self.variant != NO_SEARCH
+
 
 @dataclass(frozen=True)
 class State:
-    search_enabled: bool
     prompt: Tokens
     spans: tuple[Span, ...]
     turn: int  # How many turns are complete.
@@ -90,8 +93,8 @@ class Episode:
             raise InputError("a rollout cannot branch from spans that were read from text, since they have no tokens")
         inserted = [n for n, span in enumerate(spans, start=1) if span.author is not Author.POLICY]
         turns = sum(span.author in (Author.SEARCH, Author.NOTICE) for span in spans)
-        prompt = self.env.prompt(self.task.question, self.task.search_enabled)
-        state = State(self.task.search_enabled, prompt, spans, turns, max(inserted, default=0))
+        prompt = self.env.prompt(self.task.question, self.task.variant)
+        state = State(prompt, spans, turns, max(inserted, default=0))
         if any(span.text.endswith(STOPS) for span in spans[state.turn_start :]):
             raise InputError(
                 "a rollout cannot branch from the end of a turn; cut it before the turn or after its result"
@@ -133,14 +136,14 @@ class Episode:
             return replace(state, ending=Ending.LENGTH)
         if text.endswith(ANSWER_END):
             return replace(state, ending=Ending.ANSWER)
-        query = query_of(text) if state.search_enabled else None
+        query = query_of(text) if self.task.may_search else None
         if query is None and protocol.hint is None:
             return replace(state, ending=Ending.NO_ACTION)
         if state.turn >= self.env.max_searches:
             return replace(state, ending=Ending.BUDGET)
         if query is not None:
             return replace(state, query=query)
-        if state.search_enabled and protocol.hint:
+        if self.task.may_search and protocol.hint:
             return self._next_turn(state, Span(Author.NOTICE, protocol.hint, self.env.tokenizer.encode(protocol.hint)))
         return self._next_turn(state)
 

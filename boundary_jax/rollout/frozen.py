@@ -8,19 +8,19 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from boundary_jax.engines.engine import Sampling
 from boundary_jax.errors import InputError
 from boundary_jax.rollout.agent import Agent
-from boundary_jax.engines.engine import Sampling
 from boundary_jax.rollout.episode import Task
-from boundary_jax.trajectory import Author, Ending, Group, Outcome, Question, Span, Trajectory
+from boundary_jax.trajectory import Author, Ending, Group, Outcome, Question, Span, Trajectory, variant_name
 
 
 class FrozenGroups:
     """They stay on disk, since an epoch of long rollouts would not fit in memory."""
 
-    def __init__(self, path: Path, questions: Sequence[Question], sizes: Mapping[bool, int]) -> None:
+    def __init__(self, path: Path, questions: Sequence[Question], sizes: Mapping[str, int]) -> None:
         self._numbers = {question: number for number, question in enumerate(questions)}
-        self._sizes = sizes
+        self._sizes = {variant_name(variant): size for variant, size in sizes.items()}
         self._store = sqlite3.connect(path, check_same_thread=False)  # With overlap, a second thread reads it.
         self._store.execute(
             "CREATE TABLE IF NOT EXISTS groups (question INTEGER PRIMARY KEY, model TEXT, rollouts TEXT)"
@@ -40,13 +40,13 @@ class FrozenGroups:
         """`model` identifies the agent's weights. Each batch is stored whole, so an interruption loses one at most."""
         if self._store.execute("SELECT 1 FROM groups WHERE model != ?", (model,)).fetchone():
             raise InputError("the weights of frozen.model have changed since this run first sampled from them")
-        prompts = [enabled for enabled, size in self._sizes.items() for _ in range(size)]
+        prompts = [variant for variant, size in self._sizes.items() for _ in range(size)]
         for batch in tqdm(batches, desc="frozen rollouts", unit="batch"):
             # One number longer than the seeds of validation, which also stand at step 0.
             tasks = [
-                Task(question, enabled, (seed, 0, self._numbers[question], n, 1))
+                Task(question, variant, (seed, 0, self._numbers[question], n, 1))
                 for question in batch
-                for n, enabled in enumerate(prompts)
+                for n, variant in enumerate(prompts)
             ]
             sampled = iter(agent.run(tasks, sampling))
             rows = [(self._numbers[q], model, json.dumps([_to_row(next(sampled)) for _ in prompts])) for q in batch]
@@ -57,8 +57,8 @@ class FrozenGroups:
         query = "SELECT rollouts FROM groups WHERE question = ?"
         rows = iter(json.loads(self._store.execute(query, (self._numbers[question],)).fetchone()[0]))
         return [
-            Group(index, question, enabled, tuple(_from_row(next(rows)) for _ in range(size)), frozen=True)
-            for enabled, size in self._sizes.items()
+            Group(index, question, variant, tuple(_from_row(next(rows)) for _ in range(size)), frozen=True)
+            for variant, size in self._sizes.items()
         ]
 
     def close(self) -> None:

@@ -7,9 +7,9 @@ from concurrent.futures import Future, wait
 from dataclasses import replace
 from typing import Any
 
+from boundary_jax.engines.engine import Engine, Failure, Request, Sampling
 from boundary_jax.retrieval.retriever import Retriever
 from boundary_jax.rollout.deciding import play_deciding
-from boundary_jax.engines.engine import Engine, Failure, Request, Sampling
 from boundary_jax.rollout.environment import Environment
 from boundary_jax.rollout.episode import Episode, Player, Task
 from boundary_jax.trajectory import Decider, Passage, Trajectory

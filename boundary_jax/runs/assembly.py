@@ -1,33 +1,39 @@
-"""Builds the parts of a run from its config. Below this, code takes typed values and not configs."""
+"""These functions build the parts of a run from its settings. Each part takes only the values that it needs."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
 import jax
+import optax
 from jax.sharding import Mesh
-from ml_collections import ConfigDict
 
+from boundary_jax import schema
 from boundary_jax.cache import cache_folder
-from boundary_jax.config import context_tokens, has_retriever, imported
+from boundary_jax.config import imported
+from boundary_jax.engines.jax_engine import JaxEngine
+from boundary_jax.engines.sglang_engine import SglangEngine
+from boundary_jax.engines.sglang_server import Server
+from boundary_jax.engines.snapshots import Snapshots
 from boundary_jax.errors import InputError
 from boundary_jax.model.decoder import ModelSpec
 from boundary_jax.model.fused_attention import choose_attention
 from boundary_jax.model.huggingface import declared_architecture, load_weights, stored_architecture
+from boundary_jax.model.sharding import make_mesh
+from boundary_jax.model.tokenizer import Tokenizer
 from boundary_jax.model.weights import Weights, resolve_dtype
 from boundary_jax.prompts import resolve_template
 from boundary_jax.protocol import PROTOCOLS
 from boundary_jax.retrieval.retriever import CachedRetriever, Retriever
 from boundary_jax.retrieval.sources import open_retriever
 from boundary_jax.retrieval.tool import RetriedTool
-from boundary_jax.rollout.agent import Agent
 from boundary_jax.rollout.environment import Environment
-from boundary_jax.engines.jax_engine import JaxEngine
-from boundary_jax.engines.sglang_engine import SglangEngine
-from boundary_jax.engines.sglang_server import Server
-from boundary_jax.engines.snapshots import Snapshots
-from boundary_jax.model.tokenizer import Tokenizer
-from boundary_jax.training.loss import LossSettings
+from boundary_jax.runs.settings import Settings
+from boundary_jax.training.optimizer import adamw, warmup_schedule
 from boundary_jax.training.update import Trainer, UpdateSettings
+from boundary_jax.trajectory import NO_SEARCH, SEARCH
+from boundary_jax.world.folder import world_data, world_model
 
 
 def keep_compiled_programs() -> None:
@@ -37,47 +43,53 @@ def keep_compiled_programs() -> None:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
 
-def make_environment(config: ConfigDict, model: Path) -> Environment:
-    """Also checks the model in that folder against the config, without reading its weights."""
-    architecture, limits = declared_architecture(model), config.rollout
-    if context_tokens(config) > architecture.context:
+def make_world(settings: Settings) -> None:
+    """Writes those files of a generated world that the settings name, unless the cache has them."""
+    if settings.world.seed is not None:
+        world_data(settings.world.seed)
+        if not settings.config.model.name:
+            keep_compiled_programs()
+            world_model(settings.world.seed)
+
+
+def make_environment(settings: Settings, model: Path, more_prompts: Mapping[str, str] | None = None) -> Environment:
+    """It also checks the model in that folder against the settings, without reading its weights."""
+    architecture, prompt, limits = declared_architecture(model), settings.prompt, settings.rollout
+    if limits.context_tokens > architecture.context:
         raise InputError(
-            f"rollout.max_prompt_tokens + rollout.max_response_tokens = {context_tokens(config)}, "
+            f"rollout.max_prompt_tokens + rollout.max_response_tokens = {limits.context_tokens}, "
             f"more than the model's context of {architecture.context} tokens"
         )
+    prompts = {name: resolve_template(template) for name, template in (more_prompts or {}).items()}
+    if prompts.keys() & {SEARCH, NO_SEARCH}:
+        raise InputError("a method's prompts() cannot replace prompt.search or prompt.no_search; use another name")
     return Environment(
-        tokenizer=Tokenizer(model, config.prompt.thinking),
-        protocol=PROTOCOLS[config.prompt.protocol],
-        search_prompt=resolve_template(config.prompt.search),
-        no_search_prompt=resolve_template(config.prompt.no_search),
+        tokenizer=Tokenizer(model, prompt.thinking),
+        protocol=PROTOCOLS[prompt.protocol],
+        prompts={SEARCH: prompt.search, NO_SEARCH: prompt.no_search, **prompts},
         max_searches=limits.max_searches,
-        top_k=config.retrieval.top_k,
+        top_k=settings.retrieval.top_k,
         max_prompt_tokens=limits.max_prompt_tokens,
         max_response_tokens=limits.max_response_tokens,
         max_turn_tokens=limits.max_turn_tokens or limits.max_response_tokens,
-        max_result_tokens=config.retrieval.max_tokens,
+        max_result_tokens=settings.retrieval.max_tokens,
     )
 
 
-def make_retriever(config: ConfigDict) -> Retriever:
-    where = {name: config.retrieval[name] for name in ("corpus", "index", "url", "encoder")}
-    if not has_retriever(config):
+def make_retriever(retrieval: schema.Retrieval) -> Retriever:
+    where = {"corpus": retrieval.corpus, "index": retrieval.index, "url": retrieval.url, "encoder": retrieval.encoder}
+    if not retrieval.is_set:
         raise InputError("nothing to search; set retrieval.corpus, retrieval.index or retrieval.url")
-    if not config.retrieval.tool:
+    if not retrieval.tool:
         return CachedRetriever(open_retriever(**where, cache=cache_folder()))
     if any(where.values()):
         raise InputError("retrieval.tool takes the place of a corpus, index or URL; give either it or them")
-    return CachedRetriever(RetriedTool(imported(config, "retrieval.tool")()))
+    return CachedRetriever(RetriedTool(imported("retrieval.tool", retrieval.tool)()))
 
 
-def make_spec(config: ConfigDict, model: Path) -> ModelSpec:
-    settings = config.model
+def make_spec(model: schema.Model, folder: Path) -> ModelSpec:
     return ModelSpec(
-        stored_architecture(model),
-        resolve_dtype(settings.dtype),
-        settings.remat,
-        settings.lora_rank,
-        settings.lora_scale,
+        stored_architecture(folder), resolve_dtype(model.dtype), model.remat, model.lora_rank, model.lora_scale
     )
 
 
@@ -86,38 +98,37 @@ def load_start(spec: ModelSpec, model: Path, mesh: Mesh) -> Weights:
     return load_weights(model, spec.architecture, mesh, spec.dtype if spec.lora_rank else "float32")
 
 
-def make_servers(config: ConfigDict) -> list[Server]:
-    limits = config.rollout
-    return [Server(url, context_tokens(config), limits.concurrency, limits.max_logprob_gap) for url in limits.urls]
+def make_servers(rollout: schema.Rollout) -> list[Server]:
+    limits = rollout.context_tokens, rollout.concurrency, rollout.max_logprob_gap, rollout.server_wait
+    return [Server(url, *limits) for url in rollout.urls]
 
 
-def make_agent(config: ConfigDict, spec: ModelSpec, model: Path, env: Environment, retriever: Retriever) -> Agent:
-    limits, tokenizer = config.rollout, env.tokenizer
-    if limits.engine == "jax":
-        engine = JaxEngine(spec, tokenizer, context_tokens(config), limits.concurrency, limits.cache_dtype)
-        return Agent(env, engine, retriever)
-    servers, snapshots = make_servers(config), Snapshots(spec, tokenizer, model, limits.weights_folder)
-    in_flight = limits.concurrency * len(servers)
-    return Agent(env, SglangEngine(servers, snapshots, tokenizer.end_tokens, in_flight, limits.server_wait), retriever)
+def make_engine(
+    rollout: schema.Rollout, spec: ModelSpec, model: Path, tokenizer: Tokenizer
+) -> JaxEngine | SglangEngine:
+    """Either kind is both an `Engine` and a `WeightReceiver`."""
+    if rollout.engine == "jax":
+        return JaxEngine(spec, tokenizer, rollout.context_tokens, rollout.concurrency, rollout.cache_dtype)
+    servers, snapshots = make_servers(rollout), Snapshots(spec, tokenizer, model, rollout.weights_folder)
+    return SglangEngine(servers, snapshots, tokenizer.end_tokens, rollout.concurrency * len(servers))
 
 
-def update_settings(config: ConfigDict) -> UpdateSettings:
-    return UpdateSettings(
-        row_tokens=config.batching.row_tokens or context_tokens(config),
-        rows_per_device=config.batching.rows_per_device,
-        head_chunk=config.batching.head_chunk,
-        temperature=config.rollout.temperature,
-        beta1=config.optimizer.beta1,
-        beta2=config.optimizer.beta2,
-        weight_decay=config.optimizer.weight_decay,
-        max_grad_norm=config.optimizer.max_grad_norm,
+def update_settings(settings: Settings) -> UpdateSettings:
+    batching, rollout = settings.batching, settings.rollout
+    row_tokens = batching.row_tokens or rollout.context_tokens
+    return UpdateSettings(row_tokens, batching.rows_per_device, batching.head_chunk, rollout.temperature)
+
+
+def make_schedule(settings: Settings) -> optax.Schedule:
+    questions = settings.data.questions_per_step
+    return warmup_schedule(
+        settings.optimizer, math.ceil(questions / (settings.batching.questions_per_update or questions))
     )
 
 
-def make_trainer(config: ConfigDict, spec: ModelSpec, model: Path, mesh: Mesh) -> Trainer:
-    settings = update_settings(config)
-    if config.model.fused_attention:
-        spec = replace(
-            spec, attention=choose_attention(spec.architecture, spec.dtype, settings.padded_row_tokens, mesh)
-        )
-    return Trainer(spec, load_start(spec, model, mesh), mesh, LossSettings(**config.loss), settings, config.seed)
+def make_trainer(settings: Settings, model: Path) -> Trainer:
+    spec, mesh, update = make_spec(settings.model, model), make_mesh(**vars(settings.mesh)), update_settings(settings)
+    if settings.model.fused_attention:
+        spec = replace(spec, attention=choose_attention(spec.architecture, spec.dtype, update.padded_row_tokens, mesh))
+    optimizer = adamw(settings.optimizer, make_schedule(settings))
+    return Trainer(spec, load_start(spec, model, mesh), mesh, settings.loss, update, optimizer, settings.seed)

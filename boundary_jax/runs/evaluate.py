@@ -11,27 +11,26 @@ from pathlib import Path
 from typing import Any
 
 import filelock
-from ml_collections import ConfigDict
 
-from boundary_jax.runs import assembly, identity
-from boundary_jax.config import EXPORTED_FIELDS, make_method, require, shareable
+from boundary_jax.config import shareable
 from boundary_jax.data.jsonl import write_atomically, write_records
-from boundary_jax.runs.agents import check_weight_fields, load_agent
 from boundary_jax.digests import digest
 from boundary_jax.errors import InputError
+from boundary_jax.evaluation.evaluator import Evaluator, Row, saved_rows
 from boundary_jax.evaluation.judge import Judge
 from boundary_jax.evaluation.results import by_input, estimates, read_result, transcripts_of
-from boundary_jax.evaluation.evaluator import Examiner, Row, saved_rows
-from boundary_jax.runs.identity import Fingerprint, Inputs
-from boundary_jax.model.huggingface import find_model
 from boundary_jax.model.weights import resolve_dtype
-from boundary_jax.runs.outputs import check_by_opening
 from boundary_jax.retrieval.retriever import Retriever
-from boundary_jax.engines.engine import Sampling
+from boundary_jax.rules import Rule
+from boundary_jax.runs import assembly, identity
 from boundary_jax.runs.folder import FORMAT_VERSION, RunFolder
+from boundary_jax.runs.identity import Fingerprint, Inputs
+from boundary_jax.runs.outputs import check_by_opening
+from boundary_jax.runs.policy import chosen_step, load_agent, model_folder
 from boundary_jax.runs.seen import Seen, seen_by_model, seen_by_run
-from boundary_jax.runs.policy import chosen_step
-from boundary_jax.world.folder import with_world
+from boundary_jax.runs.settings import Settings
+from boundary_jax.schema import fields_with
+from boundary_jax.urls import hide_keys
 
 # The two files begin like this in every format.
 _SUMMARY_OPENING = rb'\{\s*"format_version": ?\d+,\s*"results": ?\{'
@@ -40,8 +39,8 @@ _ROWS_OPENING = rb'\{"input": "[^\n]*", "benchmark": "[^\n]*", "supporting_title
 log = logging.getLogger(__name__)
 
 
-def examine(
-    config: ConfigDict,
+def evaluate(
+    settings: Settings,
     run: RunFolder | None,
     step: int | None,
     inputs: Inputs,
@@ -52,13 +51,11 @@ def examine(
     """Writes `output` and its transcripts, and returns the former's content. What is already sampled is kept."""
     check_by_opening(output, "eval", _SUMMARY_OPENING)
     check_by_opening(transcripts_of(output), "eval", _ROWS_OPENING)
-    check_weight_fields(config, run)
-    step, filled = chosen_step(run, step) if run else 0, with_world(config, run)
-    require(filled, "model.name")
-    retriever, questions = assembly.make_retriever(filled), [question for part in inputs.values() for question in part]
-    model = run.model() if run else find_model(filled.model.name)
+    model, step = model_folder(settings, run), chosen_step(run, step) if run else 0
+    retriever = assembly.make_retriever(settings.retrieval)
+    questions = [question for part in inputs.values() for question in part]
     weights = identity.weights_digest(model, run, step)
-    fingerprint = identity.of_evaluation(filled, run, step, weights, inputs, retriever)
+    fingerprint = identity.of_evaluation(settings, run, step, weights, inputs, retriever)
     fingerprint["settings"]["over_search"] = over_search
     mark = digest(fingerprint)[:16]
     seen = seen_by_run(run) if run else seen_by_model(model)
@@ -72,27 +69,28 @@ def examine(
         raise InputError(f"another process is writing {output}") from error
     try:
         rows = _finished_rows(output, fingerprint)
-        if not _finds_the_same(rows or saved_rows(progress), filled, model, retriever):
+        if not _finds_the_same(rows or saved_rows(progress), settings, model, retriever):
             log.info("Sampling again: a search now finds other passages.")
             progress.unlink(missing_ok=True)
             rows = []
         if rows:
             log.info("Using the rollouts in %s.", transcripts_of(output))
         else:
-            agent, _ = load_agent(config, run, step, questions, retriever)
-            examiner = Examiner(agent, make_method(config), Sampling(**config.eval), config.seed, over_search)
-            rows = examiner.transcripts(inputs, progress)
+            agent, _ = load_agent(settings, run, step, questions, retriever)
+            rows = Evaluator(agent, settings.method, settings.seed, settings.eval).transcripts(
+                inputs, progress, over_search
+            )
         if judge:
             judge.add_verdicts(rows)
         for row, question in zip(rows, questions, strict=True):
             row |= ({"seen": seen.role(question)} if seen else {}) | {"fingerprint": mark}
 
         summary: dict[str, Any] = {"format_version": FORMAT_VERSION, **_figures(rows), "overlap": overlap, "step": step}
-        summary |= _setting(filled, weights) | {"over_search": over_search, "judge": judge and judge.model}
+        summary |= _measured(settings, weights) | {"over_search": over_search, "judge": judge and judge.model}
         summary |= {"run": run and str(run.path), "fingerprint": digest(fingerprint), "identity": fingerprint}
         summary["rollouts_sha256"] = digest(rows)
         write_records(transcripts_of(output), rows)
-        write_atomically(output, json.dumps(summary | {"config": shareable(config).to_dict()}, indent=2))
+        write_atomically(output, json.dumps(summary | {"config": shareable(settings.config).to_dict()}, indent=2))
         progress.unlink(missing_ok=True)
     finally:
         Path(lock.lock_file).unlink(missing_ok=True)
@@ -117,12 +115,12 @@ def _finished_rows(output: Path, fingerprint: Fingerprint) -> list[Row]:
     return [{key: value for key, value in row.items() if key not in added} for row in result.rows]
 
 
-def _finds_the_same(rows: Sequence[Row], config: ConfigDict, model: Path, retriever: Retriever) -> bool:
+def _finds_the_same(rows: Sequence[Row], settings: Settings, model: Path, retriever: Retriever) -> bool:
     """A fingerprint only samples a server or a tool, so saved rows are kept only if all their searches repeat."""
     searches = [search for row in rows for search in row["searches"]]
-    if not (searches and (config.retrieval.url or config.retrieval.tool)):
+    if not (searches and (settings.retrieval.url or settings.retrieval.tool)):
         return True
-    env = assembly.make_environment(config, model)
+    env = assembly.make_environment(settings, model)
     found = retriever.search([search["query"] for search in searches], env.top_k)
     shown = (env.result(passages, search["query"]).search for passages, search in zip(found, searches, strict=True))
     return all(
@@ -145,16 +143,16 @@ def _overlap(seen: Seen | None, inputs: Inputs) -> dict[str, dict[str, int]] | N
     return counts
 
 
-def _setting(config: ConfigDict, weights: str) -> dict[str, Any]:
+def _measured(settings: Settings, weights: str) -> dict[str, Any]:
     """Returns what was measured, for the reader of a result."""
-    retrieval = shareable(config).retrieval.to_dict() | {"sha256": identity.index_digest(config)}
-    limits = {name: value for name, value in config.rollout.items() if f"rollout.{name}" in EXPORTED_FIELDS}
-    precision = {"dtype": resolve_dtype(config.model.dtype), "cache_dtype": config.rollout.cache_dtype}
+    retrieval = vars(settings.retrieval) | {"url": settings.retrieval.url and hide_keys(settings.retrieval.url)}
+    limits = {path[len("rollout.") :]: settings[path] for path in fields_with(Rule.EXPORTED) if "rollout." in path}
+    precision = {"dtype": resolve_dtype(settings.model.dtype), "cache_dtype": settings.rollout.cache_dtype}
     return {
-        "model": {"name": config.model.name, "sha256": weights, **precision},
-        "prompt": config.prompt.to_dict(),
-        "index": retrieval,
-        "decoding": {**config.eval, "seed": config.seed, "engine": config.rollout.engine, **limits},
+        "model": {"name": settings.model.name, "sha256": weights, **precision},
+        "prompt": vars(settings.prompt),
+        "index": retrieval | {"sha256": identity.index_digest(settings.retrieval)},
+        "decoding": {**vars(settings.eval), "seed": settings.seed, "engine": settings.rollout.engine, **limits},
         "version": importlib.metadata.version("boundary-jax"),
     }
 

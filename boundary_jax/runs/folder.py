@@ -12,11 +12,13 @@ from typing import Any
 import filelock
 from ml_collections import ConfigDict
 
-from boundary_jax.config import CODE_FIELDS, leaves, restore_config, shareable
+from boundary_jax.config import leaves, restore_config, shareable
 from boundary_jax.data.jsonl import write_atomically, write_records
 from boundary_jax.errors import InputError
-from boundary_jax.urls import HIDDEN, is_url
+from boundary_jax.rules import Rule
 from boundary_jax.runs.user_code import is_packaged, source_files
+from boundary_jax.schema import fields_with
+from boundary_jax.urls import HIDDEN, is_url
 
 FORMAT_VERSION = 2
 
@@ -48,7 +50,7 @@ class RunFolder:
     def config(self) -> ConfigDict:
         """Where the file of a user's method or tool is gone, the config names the run's copy of it."""
         config = restore_config({key: value for key, value in self._saved().items() if key != "format_version"})
-        for field in CODE_FIELDS:
+        for field in fields_with(Rule.CODE):
             section, _, key = field.partition(".")
             file, _, name = (config[section].get(key) or "").rpartition(":")
             copy = self.code / field / Path(file).name
@@ -110,7 +112,7 @@ class RunFolder:
         saved = json.dumps({"format_version": FORMAT_VERSION, **shareable(config).to_dict()}, indent=2)
         if not self.exists():  # It marks the other files as a run's. In an older run, it must follow them.
             write_atomically(self._config, saved)
-        for field in filter(config.__getitem__, CODE_FIELDS):
+        for field in filter(config.__getitem__, fields_with(Rule.CODE)):
             for name, file in source_files(config[field]).items():
                 if not is_packaged(file):
                     write_atomically(self.code / field / name, _without_queries(file.read_bytes(), config))

@@ -10,18 +10,9 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from boundary_jax import schema
 from boundary_jax.cache import cache_folder
-from boundary_jax.config import (
-    CODE_FIELDS,
-    EXPORTED_FIELDS,
-    QUESTION_FIELDS,
-    RETRIEVER_FIELDS,
-    START,
-    exported_state,
-    leaves,
-    make_method,
-    shareable,
-)
+from boundary_jax.config import leaves, shareable
 from boundary_jax.data.questions import question_record
 from boundary_jax.data.sources import parse_source, source_files
 from boundary_jax.digests import digest, file_digest, files_digest, package_digest
@@ -30,24 +21,18 @@ from boundary_jax.model.weights import resolve_dtype
 from boundary_jax.retrieval import sources
 from boundary_jax.retrieval.retriever import Retriever
 from boundary_jax.rewards.method import Method, StagedMethod
+from boundary_jax.rules import Rule
 from boundary_jax.runs.folder import RunFolder
+from boundary_jax.runs.policy import exported_state
+from boundary_jax.runs.settings import Settings
+from boundary_jax.runs.user_code import source_digests
+from boundary_jax.schema import QUESTION_FIELDS, START, fields_with
 from boundary_jax.training.checkpoints import saved_steps
 from boundary_jax.trajectory import Question
-from boundary_jax.runs.user_code import source_digests
 
 Fingerprint = dict[str, dict[str, Any]]
 Inputs = Mapping[str, Sequence[Question]]
 
-# These fields, or sections, say how long and where a run goes on, and leave the experiment as it is.
-_FREE_TO_CHANGE = (
-    "steps", "token_budget", "wandb.", "mesh.", "checkpoint.", "eval.", "model.remat", "rollout.concurrency",
-    "rollout.urls", "rollout.weights_folder", "rollout.server_wait", "rollout.max_logprob_gap",
-    "rollout.engine", "batching.row_tokens", "batching.rows_per_device", "batching.head_chunk", "model.fused_attention",
-)  # fmt: skip
-_LOCATIONS = (*QUESTION_FIELDS, *RETRIEVER_FIELDS)  # Files may move, so their content is compared and not their path.
-_EVALUATED = (
-    *EXPORTED_FIELDS, "seed", "eval.", "method.", "model.lora_", "rollout.engine", "rollout.cache_dtype",
-)  # fmt: skip
 _PROBES = 64
 
 
@@ -71,86 +56,86 @@ def differences(old: Fingerprint, new: Fingerprint) -> list[str]:
     return changes + [f"the content of {name} differs" for name, v in contents if old["contents"].get(name, v) != v]
 
 
-def of_training(given: ConfigDict, config: ConfigDict, questions: Inputs, retriever: Retriever) -> Fingerprint:
-    """Returns what a resumed run must share with its beginning. `config` is `given` with a world's files filled in."""
+def of_training(settings: Settings, questions: Inputs, retriever: Retriever) -> Fingerprint:
+    """Returns what a resumed run must share with its beginning."""
     # An id may come from the name of its file, which may change.
     contents = {field: [(q.text, q.golds, q.supporting_titles) for q in part] for field, part in questions.items()}
-    searched = _searched(config, questions["data.train"], retriever)
-    return fingerprint(_training_settings(given, make_method(given)), contents | searched | _code(config))
+    searched = _searched(settings.retrieval, questions["data.train"], retriever)
+    return fingerprint(_training_values(settings.config, settings.method), contents | searched | _code(settings.config))
 
 
-def of_origins(config: ConfigDict) -> Fingerprint:
+def of_origins(settings: Settings) -> Fingerprint:
     """Returns the weights that a run begins from. It may outlive them, but in a sweep it stands for them."""
     contents = {}
     for field in ("model.name", "frozen.model"):
-        if config[field] not in (None, "", START):
-            run = RunFolder(config[field])
+        if settings.config[field] not in (None, "", START):
+            run = RunFolder(settings[field])
             if run.start.is_dir():
                 contents[field] = weights_digest(run.start, run, max(saved_steps(run.checkpoints), default=0))
             else:
-                contents[field] = weights_digest(find_model(config[field]))
+                contents[field] = weights_digest(find_model(settings[field]))
     return fingerprint({}, contents)
 
 
 def of_evaluation(
-    config: ConfigDict, run: RunFolder | None, step: int, weights: str, inputs: Inputs, retriever: Retriever
+    settings: Settings, run: RunFolder | None, step: int, weights: str, inputs: Inputs, retriever: Retriever
 ) -> Fingerprint:
     """Returns all that decides an evaluation's rows. `weights` is their digest."""
-    settings = {path: value for path, value in _settings(config).items() if path.startswith(_EVALUATED)}
-    state = files_digest(_checkpoint_files(run, step, "method")) if run else exported_state(config)
+    shaping = ("method.", *fields_with(Rule.EVALUATED, Rule.EXPORTED))
+    values = {path: value for path, value in _values(settings.config).items() if path.startswith(shaping)}
+    state = files_digest(_checkpoint_files(run, step, "method")) if run else exported_state(settings)
     contents = {
         "the model": weights,
         "the method's state": state,
         "the questions": [[name, list(map(question_record, part))] for name, part in inputs.items()],
         "boundary_jax": package_digest(),
     }
-    searched = _searched(config, [question for part in inputs.values() for question in part], retriever)
-    settings |= {"step": step, "model.dtype": resolve_dtype(config.model.dtype)}
-    return fingerprint(settings, contents | searched | _code(config))
+    searched = _searched(settings.retrieval, [question for part in inputs.values() for question in part], retriever)
+    values |= {"step": step, "model.dtype": resolve_dtype(settings.model.dtype)}
+    return fingerprint(values, contents | searched | _code(settings.config))
 
 
 def weights_digest(model: Path, run: RunFolder | None = None, step: int = 0) -> str:
     return files_digest([*model_files(model), *(_checkpoint_files(run, step, "weights") if run else ())])
 
 
-def index_digest(config: ConfigDict) -> str | None:
+def index_digest(where: schema.Retrieval) -> str | None:
     """Returns None for a server or a tool, whose passages cannot be listed."""
-    where = config.retrieval
     if where.url or where.tool:
         return None
     return sources.fingerprint(corpus=where.corpus, index=where.index, cache=cache_folder())
 
 
-def format_1_differences(run: RunFolder, given: ConfigDict, config: ConfigDict) -> list[str]:
+def format_1_differences(run: RunFolder, settings: Settings) -> list[str]:
     """Compares with a run of format 1, which recorded the digests of whole files and nothing of servers or code."""
-    method = make_method(given)
 
-    def recorded(settings: ConfigDict, digests: Mapping[str, list[str]]) -> Fingerprint:
+    def recorded(config: ConfigDict, digests: Mapping[str, list[str]]) -> Fingerprint:
         contents: dict[str, Any] = {"retrieval": list(map(_unplaced, digests["retrieval"]))}
         for field, use in QUESTION_FIELDS.items():
-            columns = [parse_source(source, use).columns for source in settings[field]]
-            listed = settings[field] or use != "test"  # A world's test questions were not.
+            columns = [parse_source(source, use).columns for source in config[field]]
+            listed = config[field] or use != "test"  # A world's test questions were not.
             contents[field] = [digests[field] if listed else [], list(filter(None, columns))]
-        return fingerprint(_training_settings(settings, method), contents)
+        return fingerprint(_training_values(config, settings.method), contents)
 
     digests = {
-        field: [file_digest(path) for source in config[field] for path in source_files(source, use)]
+        field: [file_digest(path) for source in settings[field] for path in source_files(source, use)]
         for field, use in QUESTION_FIELDS.items()
     }
-    digests["retrieval"] = list(filter(None, [index_digest(config) or config.retrieval.tool]))
-    return differences(recorded(run.config(), run.format_1_inputs()), recorded(given, digests))
+    digests["retrieval"] = list(filter(None, [index_digest(settings.retrieval) or settings.retrieval.tool]))
+    return differences(recorded(run.config(), run.format_1_inputs()), recorded(settings.config, digests))
 
 
-def _settings(config: ConfigDict) -> dict[str, Any]:
+def _values(config: ConfigDict) -> dict[str, Any]:
     return dict(leaves(shareable(config))) | {"method.path": _unplaced(config.method.path)}
 
 
-def _training_settings(config: ConfigDict, method: Method) -> dict[str, Any]:
-    settings, observe = _settings(config), type(method).observe
+def _training_values(config: ConfigDict, method: Method) -> dict[str, Any]:
+    values, observe = _values(config), type(method).observe
     switches_on_time = observe is StagedMethod.observe and config.method.get("switch_step") is not None
     if observe is Method.observe or switches_on_time:
-        del settings["validation.every"]  # The method reads no validation score.
-    return {path: value for path, value in settings.items() if not path.startswith(_FREE_TO_CHANGE + _LOCATIONS)}
+        del values["validation.every"]  # The method reads no validation score.
+    free = [*fields_with(Rule.RESUMABLE, Rule.RETRIEVER), *QUESTION_FIELDS]  # Files are compared by their content.
+    return {path: value for path, value in values.items() if path not in free}
 
 
 def _unplaced(path: str) -> str:
@@ -160,7 +145,7 @@ def _unplaced(path: str) -> str:
 
 def _code(config: ConfigDict) -> dict[str, Any]:
     contents: dict[str, Any] = {}
-    for field in filter(config.__getitem__, CODE_FIELDS):
+    for field in filter(config.__getitem__, fields_with(Rule.CODE)):
         own, packaged = source_digests(config[field])
         contents |= {f"{name} ({field})": value for name, value in own.items()}
         # With the version in its name, an edit to the rewards is a difference and an upgrade is not.
@@ -169,13 +154,13 @@ def _code(config: ConfigDict) -> dict[str, Any]:
     return contents
 
 
-def _searched(config: ConfigDict, questions: Sequence[Question], retriever: Retriever) -> dict[str, Any]:
+def _searched(retrieval: schema.Retrieval, questions: Sequence[Question], retriever: Retriever) -> dict[str, Any]:
     """An index is known by its passages. A server or a tool is known by what it finds for some of the questions."""
-    if index := index_digest(config):
-        return {"retrieval": [index, sources.has_old_words(config.retrieval.index)]}
+    if index := index_digest(retrieval):
+        return {"retrieval": [index, sources.has_old_words(retrieval.index)]}
     queries = [question.text for question in questions[:: -(-len(questions) // _PROBES)]]
-    found = [[(p.title, p.text) for p in hits] for hits in retriever.search(queries, config.retrieval.top_k)]
-    return {"retrieval": [_unplaced(config.retrieval.tool or ""), found]}
+    found = [[(p.title, p.text) for p in hits] for hits in retriever.search(queries, retrieval.top_k)]
+    return {"retrieval": [_unplaced(retrieval.tool or ""), found]}
 
 
 def _checkpoint_files(run: RunFolder, step: int, item: str) -> list[Path]:

@@ -7,35 +7,31 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from ml_collections import ConfigDict
 from tensorboardX import SummaryWriter
 from tqdm import tqdm
 
 from boundary_jax.config import shareable
-from boundary_jax.evaluation.evaluate import Evaluation
-from boundary_jax.evaluation.metrics import batch_metrics
+from boundary_jax.evaluation.metrics import answer_metrics, batch_metrics
 from boundary_jax.evaluation.records import rollout_records
-from boundary_jax.runs.folder import RunFolder
+from boundary_jax.rewards.method import Signal
 from boundary_jax.rollout.collector import Batch
+from boundary_jax.runs.folder import RunFolder
+from boundary_jax.runs.settings import Settings
+from boundary_jax.trajectory import Group
 
 # Every row has these. They are null where there is no finite value, as at step 0.
 _ALWAYS = ("loss", "grad_norm", "reward", "tool_calls", "idk_rate")
 _IN_BAR: Sequence[str] = ("reward", "tool_calls", "idk_rate")
 
 
-class Journal:
-    """Gathers one step's row, which `end_step` writes."""
+class Logger:
+    """It gathers one step's row, which `end_step` writes."""
 
-    def __init__(self, run: RunFolder, config: ConfigDict, done: int) -> None:
-        run.rewind(done)
-        rows = run.metrics()
-        self.sampled_tokens: int = sum(row.get("tokens/sampled", 0) for row in rows)
-        self._scores = {row["step"]: row["eval/reward"] for row in rows if "eval/reward" in row}
-        self._run, self._first, self._keep_rollouts = run, done, config.checkpoint.keep_rollouts
+    def __init__(self, run: RunFolder, settings: Settings, done: int) -> None:
+        self._run, self._first, self._keep_rollouts = run, done, settings.checkpoint.keep_rollouts
         self._events = SummaryWriter(str(run.path / "tensorboard"), purge_step=done + 1)
-        self._wandb = _start_wandb(run, config) if config.wandb.project else None
-        self._bar = tqdm(total=config.steps, initial=done, desc="train", unit="step")
-        self._steps, self._token_budget = config.steps, config.token_budget
+        self._wandb = _start_wandb(run, settings) if settings.wandb.project else None
+        self._bar = tqdm(total=settings.steps, initial=done, desc="train", unit="step")
         self._row: dict[str, float] = {}
 
     @contextmanager
@@ -51,40 +47,29 @@ class Journal:
         self._save_rollouts("train", step, rollout_records(batch.groups, batch.signals))
         self.add(batch_metrics(batch.groups, batch.signals))
         self.add({"tokens/sampled": batch.sampled_tokens, "search_retries": batch.search_retries})
-        self.sampled_tokens += batch.sampled_tokens
 
-    def add_validation(self, step: int, evaluation: Evaluation) -> None:
-        self._save_rollouts("eval", step, rollout_records(evaluation.groups, evaluation.signals))
-        self.add({f"eval/{name}": value for name, value in evaluation.metrics.items()})
-        self._scores[step] = self._row["eval/reward"]
+    def end_step(self, step: int, stage: int, expected_steps: int) -> None:
+        row = self._take_row(step, {"stage": stage})
+        self._run.append_metrics(row)
+        self._bar.set_postfix({name: row[name] for name in _IN_BAR}, refresh=False)
+        self._bar.total = expected_steps
+        self._bar.update()
+
+    def add_validation(
+        self, step: int, stage: int, groups: Sequence[Group], signals: Sequence[Signal]
+    ) -> dict[str, float]:
+        """Adds a validation to the last row, or makes it the row of step 0. It returns its metrics."""
+        self._save_rollouts("eval", step, rollout_records(groups, signals))
+        metrics = answer_metrics(groups, signals)
+        self.add({f"eval/{name}": value for name, value in metrics.items()})
+        self._run.amend_metrics(self._take_row(step, {} if step else {"stage": stage}))
+        if step == self._first:
+            self._bar.unpause()  # The time left should come from training steps alone.
+        return metrics
 
     def _save_rollouts(self, kind: str, step: int, records: Iterator[dict[str, Any]]) -> None:
         self._run.save_rollouts(kind, step, records)
         self._run.thin_rollouts(kind, self._keep_rollouts)
-
-    def score(self, step: int) -> float | None:
-        """Its validation score, if it has one."""
-        return self._scores.get(step)
-
-    def best_step(self) -> int:
-        """The first with the highest validation score."""
-        return max(self._scores, key=self._scores.__getitem__, default=0)
-
-    def end_step(self, step: int, stage: int) -> None:
-        row = self._take_row(step, {"stage": stage})
-        self._run.append_metrics(row)
-        self._bar.set_postfix({name: row[name] for name in _IN_BAR}, refresh=False)
-        if self._token_budget:  # The run ends at whichever limit comes first.
-            self._bar.total = min(
-                self._steps, max(step, math.ceil(step * self._token_budget / max(1, self.sampled_tokens)))
-            )
-        self._bar.update()
-
-    def amend_step(self, step: int, stage: int) -> None:
-        """Adds a validation to the last row, or makes it the row of step 0."""
-        self._run.amend_metrics(self._take_row(step, {} if step else {"stage": stage}))
-        if step == self._first:
-            self._bar.unpause()  # The time left should come from training steps alone.
 
     def _take_row(self, step: int, more: dict[str, float]) -> dict[str, float | None]:
         gathered, self._row = self._row | more, {}
@@ -103,12 +88,14 @@ class Journal:
             self._wandb.finish()
 
 
-def _start_wandb(run: RunFolder, config: ConfigDict) -> Any:
+def _start_wandb(run: RunFolder, settings: Settings) -> Any:
     import wandb
 
     identity = hashlib.sha256(f"{run.path} {run.start.stat().st_mtime_ns}".encode()).hexdigest()[:16]
-    where = {"project": config.wandb.project, "name": run.path.name, "dir": run.path}
-    settings = wandb.Settings(x_disable_meta=True)  # It would record the command line, where a URL may hold a key.
-    logger = wandb.init(**where, id=identity, resume="allow", config=shareable(config).to_dict(), settings=settings)
+    where: dict[str, Any] = {"project": settings.wandb.project, "name": run.path.name, "dir": run.path}
+    options = wandb.Settings(x_disable_meta=True)  # It would record the command line, where a URL may hold a key.
+    logger = wandb.init(
+        **where, id=identity, resume="allow", config=shareable(settings.config).to_dict(), settings=options
+    )
     logger.define_metric("*", step_metric="step")  # Its own counter cannot go back, as a resumed run may.
     return logger

@@ -8,12 +8,10 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding
-from ml_collections import ConfigDict
 
-from boundary_jax.runs.assembly import update_settings
-from boundary_jax.config import context_tokens, has_retriever, require, with_overrides
-from boundary_jax.errors import InputError
+from boundary_jax.config import with_overrides
 from boundary_jax.engines.layouts import ALONE, SHARES
+from boundary_jax.errors import InputError
 from boundary_jax.model.architecture import Architecture, read_architecture
 from boundary_jax.model.attention import QUERY_BLOCK
 from boundary_jax.model.backbones import KNOWN_CONFIGS
@@ -28,6 +26,8 @@ from boundary_jax.model.sharding import (
     weight_sharding,
 )
 from boundary_jax.model.weights import LAYERS, is_adapter, weight_shapes
+from boundary_jax.runs.assembly import update_settings
+from boundary_jax.runs.settings import Settings, resolve
 from boundary_jax.training.update import UpdateSettings
 
 Shapes = Mapping[str, jax.ShapeDtypeStruct]
@@ -59,19 +59,19 @@ class Budget:
         return sum(self.parts.values())
 
 
-def planned_spec(config: ConfigDict) -> ModelSpec:
+def planned_spec(settings: Settings) -> ModelSpec:
     """For an accelerator, on which `auto` is bfloat16."""
-    require(config, "model.name")
-    name, model = config.model.name, config.model
+    settings.require("model.name")
+    name, model = settings["model.name"], settings.model
     known = KNOWN_CONFIGS.get(name)
     architecture = read_architecture(known) if known else declared_architecture(find_model(name, weights=False))
     return ModelSpec(architecture, model.dtype.replace("auto", "bfloat16"), model.remat, model.lora_rank)
 
 
-def plan(config: ConfigDict, hardware: Hardware) -> list[Budget]:
-    spec, devices = planned_spec(config), hardware.devices
+def plan(settings: Settings, hardware: Hardware) -> list[Budget]:
+    spec, devices = planned_spec(settings), hardware.devices
     if hardware.layout == "jax":
-        parts = trainer_memory(config, spec, devices) | _engine_memory(config, spec, devices)
+        parts = trainer_memory(settings, spec, devices) | _engine_memory(settings, spec, devices)
         return [Budget("trainer", parts, (hardware.trainer_share or ALONE) * hardware.memory)]
     training = devices // 2 if hardware.layout == "split" else devices
     serving = devices - training or devices
@@ -81,8 +81,8 @@ def plan(config: ConfigDict, hardware: Hardware) -> list[Budget]:
     trainer_limit = (hardware.trainer_share or trainer_share) * hardware.memory
     server_limit = (hardware.server_share or server_share) * hardware.memory
     return [
-        Budget("trainer", trainer_memory(config, spec, training), trainer_limit),
-        Budget("server", _server_memory(config, spec, hardware.server_tp, serving), server_limit),
+        Budget("trainer", trainer_memory(settings, spec, training), trainer_limit),
+        Budget("server", _server_memory(settings, spec, hardware.server_tp, serving), server_limit),
     ]
 
 
@@ -90,17 +90,21 @@ def fits(budgets: list[Budget]) -> bool:
     return all(budget.total <= budget.limit for budget in budgets)
 
 
-def trainer_memory(config: ConfigDict, spec: ModelSpec, devices: int) -> dict[str, float]:
-    mesh, shapes, half = abstract_mesh(devices, **config.mesh), weight_shapes(spec), jnp.dtype(spec.dtype).itemsize
+def trainer_memory(settings: Settings, spec: ModelSpec, devices: int) -> dict[str, float]:
+    mesh, shapes, half = (
+        abstract_mesh(devices, **vars(settings.mesh)),
+        weight_shapes(spec),
+        jnp.dtype(spec.dtype).itemsize,
+    )
     adapters = {name: like for name, like in shapes.items() if is_adapter(name)}
     everything, trained = (_held(part, mesh, weight_sharding) for part in (shapes, adapters or shapes))
-    needs_reference = (config.loss.kl or config.loss.dpo_beta) and not adapters
+    needs_reference = (settings.loss.kl or settings.loss.dpo_beta) and not adapters
     return {
         "weights": 4 * trained + half * (everything - trained),
         "gradients": 2 * 4 * trained,  # The sum so far, and one micro-batch's.
         "optimiser": 2 * 4 * trained,
         "reference": half * everything if needs_reference else 0,
-        "activations": _activations(spec, shapes, mesh, update_settings(config)),
+        "activations": _activations(spec, shapes, mesh, update_settings(settings)),
     }
 
 
@@ -127,39 +131,39 @@ def _base_shapes(shape: Architecture) -> Shapes:
     return weight_shapes(ModelSpec(shape))
 
 
-def _engine_memory(config: ConfigDict, spec: ModelSpec, devices: int) -> dict[str, float]:
+def _engine_memory(settings: Settings, spec: ModelSpec, devices: int) -> dict[str, float]:
     shape, mesh = spec.architecture, abstract_engine_mesh(devices, spec.architecture.kv_heads)
-    pool = (config.rollout.concurrency * context_tokens(config), shape.kv_heads, shape.head_size)
+    pool = (settings.rollout.concurrency * settings.rollout.context_tokens, shape.kv_heads, shape.head_size)
     entries = 2 * shape.layers * math.prod(pool_sharding(mesh, pool).shard_shape(pool))
     return {
         "engine's weights": jnp.dtype(spec.dtype).itemsize * _held(_base_shapes(shape), mesh, engine_sharding),
-        "engine's cache": jnp.dtype(config.rollout.cache_dtype).itemsize * entries,
+        "engine's cache": jnp.dtype(settings.rollout.cache_dtype).itemsize * entries,
     }
 
 
-def _server_memory(config: ConfigDict, spec: ModelSpec, tp: int, gpus: int) -> dict[str, float]:
+def _server_memory(settings: Settings, spec: ModelSpec, tp: int, gpus: int) -> dict[str, float]:
     """SGLang gives its cache whatever is left of its share. This is the least that is of use."""
     shape, half = spec.architecture, jnp.dtype(spec.dtype).itemsize
     per_token = 2 * shape.layers * math.ceil(shape.kv_heads / tp) * shape.head_size * half
     return {
         "weights": half * sum(like.size for like in _base_shapes(shape).values()) / tp,
-        f"cache for {_FEWEST_ROLLOUTS} full rollouts": _FEWEST_ROLLOUTS * context_tokens(config) * per_token,
-        "index": _index_bytes(config) / gpus,
+        f"cache for {_FEWEST_ROLLOUTS} full rollouts": _FEWEST_ROLLOUTS * settings.rollout.context_tokens * per_token,
+        "index": _index_bytes(settings) / gpus,
     }
 
 
-def _index_bytes(config: ConfigDict) -> float:
+def _index_bytes(settings: Settings) -> float:
     """At most half of its FAISS file goes on the GPUs. With nothing to search, node.sh takes wiki-18."""
-    retrieval = config.retrieval
+    retrieval = settings.retrieval
     if retrieval.url or not retrieval.index:
-        return 0 if has_retriever(config) else _WIKI18_INDEX
+        return 0 if retrieval.is_set else _WIKI18_INDEX
     index = Path(retrieval.index).expanduser()
     return sum(file.stat().st_size for file in ([index] if index.is_file() else index.glob("index.faiss"))) / 2
 
 
-def remedies(config: ConfigDict, hardware: Hardware) -> Iterator[tuple[str, bool]]:
+def remedies(settings: Settings, hardware: Hardware) -> Iterator[tuple[str, bool]]:
     """Flags that each lessen the shortfall, and whether that one is enough. The first leave the experiment as it is."""
-    mesh, limits = config.mesh, config.rollout
+    mesh, limits = settings.mesh, settings.rollout
     on_hardware = {
         "--layout=split": {"layout": "split"} if hardware.layout == "shared" else {},
         "--layout=shared": {"layout": "shared"} if hardware.layout == "split" else {},
@@ -171,13 +175,13 @@ def remedies(config: ConfigDict, hardware: Hardware) -> Iterator[tuple[str, bool
         "batching.rows_per_device": 1,
         "mesh.tensor": 2 * mesh.tensor,
         "rollout.concurrency": max(1, limits.concurrency // 4),
-        "model.lora_rank": config.model.lora_rank or 16,
+        "model.lora_rank": settings.model.lora_rank or 16,
         "rollout.max_response_tokens": limits.max_response_tokens // 2,
     }
-    trials = [(flag, config, replace(hardware, **change)) for flag, change in on_hardware.items()]  # type: ignore[arg-type]
+    trials = [(flag, settings, replace(hardware, **change)) for flag, change in on_hardware.items()]  # type: ignore[arg-type]
     for field, value in in_config.items():
-        trials.append((f"--config.{field}={value}", with_overrides(config, {field: value}), hardware))
-    before = _shortfall(plan(config, hardware))
+        trials.append((f"--config.{field}={value}", resolve(with_overrides(settings.config, {field: value})), hardware))
+    before = _shortfall(plan(settings, hardware))
     for flag, changed, on in trials:
         try:
             after = _shortfall(plan(changed, on))

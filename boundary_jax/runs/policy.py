@@ -1,29 +1,34 @@
-"""The policy that a run folder holds: open it, or export it."""
+"""A policy comes from a run's checkpoint, an export or a Hugging Face model, and can be opened as an agent."""
 
 import json
 import logging
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import jax
 from jax.sharding import Mesh
-from ml_collections import ConfigDict
 
-from boundary_jax.runs.assembly import load_start, make_spec
-from boundary_jax.config import CRITIC_FIELDS, EXPORTED_FIELDS, make_method
+from boundary_jax import schema
 from boundary_jax.digests import file_digest
 from boundary_jax.errors import InputError
 from boundary_jax.model.decoder import ModelSpec
-from boundary_jax.model.huggingface import declared_architecture, find_model, load_weights, new_folder, save_model
+from boundary_jax.model.huggingface import declared_architecture, find_model, load_weights
 from boundary_jax.model.sharding import make_mesh
 from boundary_jax.model.weights import Weights, is_adapter, merged_weight, trainable_shapes, without_lora
-from boundary_jax.rewards.counterfactual import Counterfactual
+from boundary_jax.retrieval.retriever import Retriever
 from boundary_jax.rewards.method import DECISIONS
 from boundary_jax.rewards.stage import State
-from boundary_jax.runs.folder import FORMAT_VERSION, RunFolder
-from boundary_jax.runs.seen import save_seen, seen_by_run
+from boundary_jax.rollout.agent import Agent
+from boundary_jax.rules import Rule
+from boundary_jax.runs import assembly
+from boundary_jax.runs.assembly import load_start, make_spec
+from boundary_jax.runs.folder import RunFolder
+from boundary_jax.runs.settings import Settings, saved_settings
+from boundary_jax.schema import CRITIC_FIELDS, fields_with
 from boundary_jax.training.checkpoints import Checkpoints, saved_steps
+from boundary_jax.trajectory import Question
 
 log = logging.getLogger(__name__)
 
@@ -41,8 +46,8 @@ def host_mesh() -> Mesh:
     return make_mesh(1, jax.local_device_count(), 1)
 
 
-def untrained_policy(config: ConfigDict, model: Path) -> Policy:
-    spec = without_lora(make_spec(config, model))
+def untrained_policy(settings: schema.Model, model: Path) -> Policy:
+    spec = without_lora(make_spec(settings, model))
     return Policy(spec, load_weights(model, spec.architecture, host_mesh()), step=0)
 
 
@@ -64,21 +69,23 @@ def chosen_step(run: RunFolder, step: int | None) -> int:
     return latest
 
 
-def run_policy(run: RunFolder, config: ConfigDict, step: int | None = None) -> Policy:
+def run_policy(run: RunFolder, settings: schema.Model, step: int | None = None) -> Policy:
     model, step = run.model(), chosen_step(run, step)
     if step == 0:
-        return untrained_policy(config, model)
-    spec, mesh = make_spec(config, model), host_mesh()
+        return untrained_policy(settings, model)
+    spec, mesh = make_spec(settings, model), host_mesh()
     with closing(Checkpoints(run.checkpoints)) as checkpoints:
         trained = checkpoints.restore_weights(step, trainable_shapes(spec, mesh))
         state = checkpoints.restore_method_state(step)
     return Policy(spec, (load_start(spec, model, mesh) if spec.lora_rank else {}) | trained, step, state)
 
 
-def plain_weights(source: str, config: ConfigDict) -> Weights:
+def plain_weights(source: str, settings: schema.Model) -> Weights:
     """A run's latest weights with LoRA merged, or a Hugging Face model's."""
     run = RunFolder(source)
-    policy = run_policy(run, run.config()) if _is_run(run) else untrained_policy(config, find_model(source))
+    policy = (
+        run_policy(run, saved_settings(run).model) if _is_run(run) else untrained_policy(settings, find_model(source))
+    )
     names = [name for name in policy.weights if not is_adapter(name)]
     return {name: merged_weight(policy.weights, name, policy.spec.lora_scale) for name in names}
 
@@ -98,25 +105,43 @@ def _is_run(run: RunFolder) -> bool:
     return run.start.is_dir()  # A model's folder has a config.json too.
 
 
-def export(run: RunFolder, output: Path, step: int | None = None, dtype: str = "float32") -> int:
-    """Writes a Hugging Face folder, with the prompts and limits in agent.json. Returns the step."""
-    if output.exists() and (output.is_file() or any(output.iterdir())):
-        raise InputError(f"{output} already exists and is not an empty folder; choose another --output")
-    config = run.config()
-    policy = run_policy(run, config, step)
-    agent: dict = {"format_version": FORMAT_VERSION, "step": policy.step}
-    fields: tuple[str, ...] = EXPORTED_FIELDS
-    if decisions := policy.state.get(DECISIONS):
-        if type(make_method(config)).decider is not Counterfactual.decider:
-            raise InputError(
-                "an export holds no code, so it cannot carry this method's own decider; use the run's folder"
-            )
-        agent[DECISIONS], fields = decisions, fields + CRITIC_FIELDS
-    for path in fields:
-        section, name = path.split(".")
-        agent.setdefault(section, {})[name] = config[path]
-    with new_folder(output.resolve()) as folder:
-        save_model(policy.weights, policy.spec, run.start, folder, dtype)
-        save_seen(seen_by_run(run), folder)
-        (folder / "agent.json").write_text(json.dumps(agent, indent=None if decisions else 2))
-    return policy.step
+def model_folder(settings: Settings, run: RunFolder | None, weights: bool = True) -> Path:
+    """Returns the run's model before RL, or else the settings' model, which is fetched or made if need be."""
+    saved = run.config() if run else settings.config
+    if changed := [path for path in fields_with(Rule.WEIGHTS) if settings.config[path] != saved[path]]:
+        raise InputError(f"{changed[0]} differs from the run's, whose weights --workdir asks for")
+    settings.require("model.name")
+    if not run:
+        assembly.make_world(settings)
+    return run.model() if run else find_model(settings["model.name"], weights=weights)
+
+
+def exported_state(settings: Settings) -> State:
+    """Returns the critic's records if the method has a critic and the model is an export that has them."""
+    agent = Path(settings.model.name or "") / "agent.json"
+    if not (agent.is_file() and all(path.partition(".")[2] in settings.config.method for path in CRITIC_FIELDS)):
+        return {}
+    return {DECISIONS: json.loads(agent.read_text(encoding="utf-8-sig")).get(DECISIONS)}
+
+
+def load_agent(
+    settings: Settings,
+    run: RunFolder | None,
+    step: int | None = None,
+    questions: Sequence[Question] = (),
+    retriever: Retriever | None = None,
+) -> tuple[Agent, int]:
+    """Returns the agent and the step of its weights. `questions` are checked before any weights load."""
+    env = assembly.make_environment(settings, model := model_folder(settings, run, weights=False))
+    env.check(questions)
+    retriever = assembly.make_retriever(settings.retrieval) if retriever is None else retriever
+    assembly.keep_compiled_programs()
+    policy = (
+        run_policy(run, settings.model, step)
+        if run
+        else untrained_policy(settings.model, find_model(settings["model.name"]))
+    )
+    engine = assembly.make_engine(settings.rollout, policy.spec, model, env.tokenizer)
+    engine.load(policy.weights, policy.step)
+    state = policy.state if run else exported_state(settings)
+    return Agent(env, engine, retriever, settings.method.decider(state) if state.get(DECISIONS) else None), policy.step

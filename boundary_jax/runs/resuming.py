@@ -3,23 +3,22 @@
 import logging
 from collections.abc import Sequence
 
-from ml_collections import ConfigDict
-
-from boundary_jax.runs import identity
 from boundary_jax.data.questions import read_questions, split_questions
 from boundary_jax.errors import InputError
+from boundary_jax.runs import identity
 from boundary_jax.runs.folder import RunFolder
+from boundary_jax.runs.settings import Settings
 from boundary_jax.training.checkpoints import saved_steps
 from boundary_jax.trajectory import Question
 
 log = logging.getLogger(__name__)
 
 
-def read_inputs(config: ConfigDict, run: RunFolder) -> dict[str, list[Question]]:
+def read_inputs(settings: Settings, run: RunFolder) -> dict[str, list[Question]]:
     """Returns each field's questions. A run that began with test questions in training, as format 1 did, keeps them."""
-    data = config.data
+    data = settings.data
     keep_tested = run.has_begun() and (run.has_format_1() or run.recorded()["overlap"]["test_in_training"] > 0)
-    train, validation = split_questions(data.train, data.eval, config.validation.held_out, data.test, keep_tested)
+    train, validation = split_questions(data.train, data.eval, settings.validation.held_out, data.test, keep_tested)
     test = [question for source in data.test for question in read_questions(source)]
     return {"data.train": train, "data.eval": validation, "data.test": test}
 
@@ -36,15 +35,14 @@ def check_checkpoints(run: RunFolder, steps: int) -> None:
         )
 
 
-def check_same_experiment(run: RunFolder, given: ConfigDict, config: ConfigDict, new: identity.Fingerprint) -> None:
-    """`config` is `given` with a world's files filled in."""
+def check_same_experiment(run: RunFolder, settings: Settings, new: identity.Fingerprint) -> None:
     if run.has_format_1():
-        if changes := identity.format_1_differences(run, given, config):
+        if changes := identity.format_1_differences(run, settings):
             raise another_experiment(run, changes)
         log.info("This run has format 1, with no record of its code or servers. They are recorded as they are now.")
     elif changes := identity.differences(run.recorded()["fingerprint"], new):
         advice = f" The run's own code is in {run.code}." * run.code.is_dir()
-        if given.retrieval.url or given.retrieval.tool or any(".py (" in change for change in changes):
+        if settings.retrieval.url or settings.retrieval.tool or any(".py (" in change for change in changes):
             advice += f" If a content changed harmlessly, as by a mended crash, delete its entry in {run.identity}."
         raise another_experiment(run, changes, advice)
 

@@ -10,8 +10,8 @@ from boundary_jax.data.jsonl import write_atomically
 from boundary_jax.data.questions import split_questions, wording_key
 from boundary_jax.errors import InputError
 from boundary_jax.runs.folder import RunFolder
+from boundary_jax.runs.settings import saved_settings
 from boundary_jax.trajectory import Question
-from boundary_jax.world.folder import with_world
 
 _FILE = "seen_questions.json"
 
@@ -55,9 +55,8 @@ def seen_by_run(run: RunFolder) -> Seen | None:
     """A run of format 1 has no record, so its sources are read again."""
     if seen := seen_by_model(run.start):
         return seen
-    config = with_world(run.config(), run)
-    data, held_out = config.data, config.validation.held_out
     try:
+        data, held_out = (settings := saved_settings(run)).data, settings.validation.held_out
         return Seen().adding(*split_questions(data.train, data.eval, held_out, data.test, keep_tested=True))
     except InputError as error:
         log.warning("The run's training questions cannot be read: %s", error)

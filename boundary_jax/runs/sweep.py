@@ -15,13 +15,17 @@ from pathlib import Path
 from ml_collections import ConfigDict
 from tqdm import tqdm
 
-from boundary_jax.runs.allocator import keep_freed_memory
-from boundary_jax.config import check_config, make_method, pinned
+from boundary_jax.config import with_overrides
 from boundary_jax.data.jsonl import write_atomically
+from boundary_jax.data.questions import read_questions
 from boundary_jax.digests import digest, file_digest
 from boundary_jax.errors import InputError
-from boundary_jax.runs.outputs import check_by_opening
+from boundary_jax.evaluation.records import rollout_records
+from boundary_jax.runs.allocator import keep_freed_memory
 from boundary_jax.runs.folder import RunFolder
+from boundary_jax.runs.outputs import check_by_opening
+from boundary_jax.runs.settings import Settings, resolve
+from boundary_jax.world.folder import world_model
 
 _TEACHER = "grpo"  # Its run is the `frozen.model` of a config that needs one and names none.
 _RECORD = "sweep.json"  # In each run's folder, it holds the fingerprints under which the run was made and tested.
@@ -37,10 +41,9 @@ def sweep(
     runs = {(name, seed): RunFolder(output / folders[name] / f"seed{seed}") for name in configs for seed in seeds}
     first, second = list[Callable[[], None]](), list[Callable[[], None]]()
     for (name, seed), run in runs.items():
-        config, jobs = pinned(configs[name]), first
-        config.seed = config.world.seed = seed
-        check_config(config)
-        if make_method(config).frozen_sizes() and not config.frozen.model:
+        settings, jobs = resolve(with_overrides(configs[name], {"seed": seed, "world.seed": seed})), first
+        config = settings.config
+        if settings.method.frozen_sizes() and not settings.frozen.model:
             if _TEACHER not in configs:
                 raise InputError(
                     f"{name} learns from a trained model; add {_TEACHER} to the sweep, or set frozen.model"
@@ -83,53 +86,49 @@ def _quietly(job: Callable[[], None]) -> None:
 
 
 def _pretrain(seed: int) -> None:
-    from boundary_jax.world.folder import world_model
+    from boundary_jax.runs.assembly import keep_compiled_programs
 
+    keep_compiled_programs()
     world_model(seed)
 
 
 def _train_and_test(config: ConfigDict, workdir: Path) -> None:
     """A run that is another experiment is refused. One whose test alone is out of date is tested again."""
+    from boundary_jax.evaluation.evaluator import Evaluator
     from boundary_jax.runs import identity
-    from boundary_jax.data.questions import read_questions
-    from boundary_jax.runs.agents import load_agent
-    from boundary_jax.evaluation.evaluate import evaluate
-    from boundary_jax.evaluation.records import rollout_records
-    from boundary_jax.engines.engine import GREEDY
-    from boundary_jax.runs.train import train
+    from boundary_jax.runs.policy import load_agent
     from boundary_jax.runs.resuming import another_experiment
+    from boundary_jax.runs.train import train
 
     check_by_opening(workdir / _RECORD, "sweep", rb'\{"origins": ')
-    run, origins = RunFolder(workdir), identity.of_origins(config)
+    settings = resolve(config, run := RunFolder(workdir))
+    origins = identity.of_origins(settings)
     record = json.loads((workdir / _RECORD).read_text()) if (workdir / _RECORD).exists() and run.has_begun() else {}
     if changes := identity.differences(record.get("origins", origins), origins):
         raise another_experiment(run, changes)
     if sum(row.get("tokens/sampled", 0) for row in run.metrics()[:-1]) >= (config.token_budget or math.inf):
         raise another_experiment(run, [f"it has trained past token_budget = {config.token_budget}"])
-    if "tested" in record and record["tested"] == _tested_digest(config, run):
+    if "tested" in record and record["tested"] == _tested_digest(settings, run):
         return
     write_atomically(workdir / _RECORD, json.dumps({"origins": origins}))
 
     train(config, workdir)
     questions = read_questions(run.world / "test.jsonl")
-    agent, step = load_agent(config, run, questions=questions)
-    result = evaluate(agent, make_method(config), questions, GREEDY, config.seed)
-    run.save_rollouts("test", step, rollout_records(result.groups, result.signals))
-    write_atomically(workdir / _RECORD, json.dumps({"origins": origins, "tested": _tested_digest(config, run)}))
+    agent, step = load_agent(settings, run, questions=questions)
+    evaluation = Evaluator(agent, settings.method, settings.seed).evaluate(questions)
+    run.save_rollouts("test", step, rollout_records(*evaluation))
+    write_atomically(workdir / _RECORD, json.dumps({"origins": origins, "tested": _tested_digest(settings, run)}))
 
 
-def _tested_digest(config: ConfigDict, run: RunFolder) -> str | None:
+def _tested_digest(settings: Settings, run: RunFolder) -> str | None:
     """Returns the digest of the run's test rollouts and of all that they and its training follow from."""
     from boundary_jax.runs import assembly, identity
-    from boundary_jax.data.questions import read_questions
     from boundary_jax.runs.resuming import read_inputs
-    from boundary_jax.world.folder import with_world
 
     if not (rollouts := run.rollouts("test", step := run.last_step())).exists():
         return None
-    filled, inputs = with_world(config, run), {"test": read_questions(run.world / "test.jsonl")}
-    retriever = assembly.make_retriever(filled)
-    trained = identity.of_training(config, filled, read_inputs(filled, run), retriever)
+    inputs, retriever = {"test": read_questions(run.world / "test.jsonl")}, assembly.make_retriever(settings.retrieval)
+    trained = identity.of_training(settings, read_inputs(settings, run), retriever)
     weights = identity.weights_digest(run.start, run, step)
-    tested = identity.of_evaluation(filled, run, step, weights, inputs, retriever)
-    return digest([trained, config.steps, config.token_budget, tested, file_digest(rollouts)])
+    tested = identity.of_evaluation(settings, run, step, weights, inputs, retriever)
+    return digest([trained, settings.steps, settings.token_budget, tested, file_digest(rollouts)])

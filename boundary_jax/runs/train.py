@@ -1,8 +1,6 @@
-"""The training loop: questions -> rollouts -> rewards -> update -> new weights. It never asks which method it runs."""
+"""The training loop goes from questions to rollouts, rewards, an update and new weights, whatever the method."""
 
 import logging
-import math
-from collections.abc import Sequence
 from dataclasses import replace
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
@@ -10,20 +8,16 @@ from pathlib import Path
 import jax
 from ml_collections import ConfigDict
 
-from boundary_jax.config import pinned
 from boundary_jax.errors import DivergenceError
-from boundary_jax.evaluation.evaluate import evaluate
+from boundary_jax.evaluation.evaluator import Evaluator
 from boundary_jax.rewards.stage import State
-from boundary_jax.engines.engine import GREEDY
-from boundary_jax.runs.folder import RunFolder
-from boundary_jax.training.examples import minibatches
 from boundary_jax.runs.experiment import Experiment, open_experiment
-from boundary_jax.rollout.collector import Batch
+from boundary_jax.runs.folder import RunFolder
+from boundary_jax.runs.hosts import Hosts
 from boundary_jax.runs.interrupts import uninterrupted
-from boundary_jax.runs.logger import Journal
-from boundary_jax.training.learner import Learner
-from boundary_jax.training.loss import LossSettings
-from boundary_jax.training.packing import Example
+from boundary_jax.runs.learner import follow
+from boundary_jax.runs.settings import resolve
+from boundary_jax.training.examples import minibatches
 
 _MAX_FAILED_STEPS = 3
 
@@ -31,93 +25,76 @@ log = logging.getLogger(__name__)
 
 
 def train(config: ConfigDict, workdir: str | Path) -> RunFolder:
-    """Trains until `config.steps`, from the folder's latest checkpoint if it has one."""
+    """Trains until the steps or the token budget are used, from the folder's latest checkpoint if it has one."""
     run = RunFolder(workdir)
     if jax.process_index() != 0:
-        Learner(run).follow()
+        follow(run)
         return run
-    with Learner(run) as learner, ThreadPool(1) as background:
-        config = pinned(config)
-        with open_experiment(config, run, learner) as experiment:
-            _run_steps(config, experiment, background)
+    with Hosts() as hosts, ThreadPool(1) as background:
+        settings = resolve(config, run if run.has_begun() else None)
+        with open_experiment(settings, run, hosts) as experiment:
+            _run_steps(experiment, background)
     return run
 
 
-def _run_steps(config: ConfigDict, experiment: Experiment, background: ThreadPool) -> None:
-    batches, learner, journal = experiment.batches, experiment.learner, experiment.journal
+def _run_steps(experiment: Experiment, background: ThreadPool) -> None:
+    settings, collector, learner, logger, progress, _, step, state = experiment
+    questions_per_update = settings.batching.questions_per_update or settings.data.questions_per_step
     # A checkpoint holds the method's state before it observes that step, which may not be validated yet.
-    step, state = experiment.done, experiment.state
     trained: tuple[int, State] | None = step, state
     failed_steps, upcoming = 0, None
     try:
         learner.publish(step)
-        state = _validate_and_observe(config, experiment, step, state)
+        state = _validate_and_observe(experiment, step, state)
 
-        while not _is_last(config, journal, step):
+        while not progress.is_last(step):
             step += 1
-            with journal.timed("rollout"):
-                batch = upcoming.get() if upcoming else batches.sample(step, state)
-            journal.add_batch(step, batch)
-            state = batches.method.remember(state, batch.groups)
-            if config.rollout.overlap and not _is_last(config, journal, step):
-                upcoming = background.apply_async(batches.sample, (step + 1, state))
+            with logger.timed("rollout"):
+                batch = upcoming.get() if upcoming else collector.sample(step, state)
+            logger.add_batch(step, batch)
+            progress.sampled_tokens += batch.sampled_tokens
+            state = settings.method.remember(state, batch.groups)
+            if settings.rollout.overlap and not progress.is_last(step):
+                upcoming = background.apply_async(collector.sample, (step + 1, state))
 
-            updates = _minibatches(config, experiment, batch, step)
+            prompt_of, seed = collector.agent.env.prompt, f"{settings.seed}/{step}"
+            updates = minibatches(batch.groups, batch.signals, questions_per_update, settings.loss, prompt_of, seed)
             with uninterrupted():
                 trained = None  # Until the step ends, the weights belong to no step.
-                with journal.timed("update"):
-                    failed_steps = 0 if _update(config, experiment, updates, step) else failed_steps + 1
+                with logger.timed("update"):
+                    logger.add(metrics := learner.step(updates))
                 if upcoming:
-                    with journal.timed("overlap"):
+                    with logger.timed("overlap"):
                         upcoming.wait()  # Every rollout sees one version of the weights.
-                with journal.timed("weights"):
+                with logger.timed("weights"):
                     learner.publish(step)
-                journal.end_step(step, batch.stage)
+                logger.end_step(step, batch.stage, progress.expected_steps(step))
                 trained = step, state
+            failed_steps = failed_steps + 1 if metrics["skipped_updates"] == len(updates) else 0
             if failed_steps == _MAX_FAILED_STEPS:
                 raise DivergenceError(f"the gradient was not finite for {failed_steps} steps, which changed nothing")
             if upcoming and not upcoming.successful():
                 upcoming.get()
 
-            state = _validate_and_observe(config, experiment, step, state)
-            if step % config.checkpoint.every == 0 or step == journal.best_step() or _is_last(config, journal, step):
+            state = _validate_and_observe(experiment, step, state)
+            if step % settings.checkpoint.every == 0 or step == progress.best_step() or progress.is_last(step):
                 with uninterrupted():
-                    learner.save(*trained, journal.best_step())
+                    learner.save(*trained, progress.best_step())
     except BaseException as error:  # A user's method or tool may raise anything.
         # A signal ends the other hosts too, and a checkpoint needs them all.
-        if trained and (jax.process_count() == 1 or (learner.in_step and not isinstance(error, KeyboardInterrupt))):
-            learner.save(*trained, journal.best_step())
+        if trained and learner.hosts.in_sync and (jax.process_count() == 1 or not isinstance(error, KeyboardInterrupt)):
+            learner.save(*trained, progress.best_step())
             log.warning("Stopping. The same command resumes after step %d.", trained[0])
         raise
 
 
-def _is_last(config: ConfigDict, journal: Journal, step: int) -> bool:
-    return step == config.steps or journal.sampled_tokens >= (config.token_budget or math.inf)
-
-
-def _minibatches(config: ConfigDict, experiment: Experiment, batch: Batch, step: int) -> Sequence[Sequence[Example]]:
-    size = config.batching.questions_per_update or config.data.questions_per_step
-    prompt_of = experiment.batches.agent.env.prompt
-    loss, seed = LossSettings(**config.loss), f"{config.seed}/{step}"
-    return minibatches(batch.groups, batch.signals, size, loss, prompt_of, seed)
-
-
-def _update(config: ConfigDict, experiment: Experiment, updates: Sequence[Sequence[Example]], step: int) -> bool:
-    """Whether any of the step's updates was finite, and so was applied."""
-    learning_rate = config.optimizer.learning_rate * min(1, step / max(1, config.optimizer.warmup_steps))
-    metrics = experiment.learner.step(updates, learning_rate)
-    experiment.journal.add(metrics | {"learning_rate": learning_rate})
-    return metrics["skipped_updates"] < len(updates)
-
-
-def _validate_and_observe(config: ConfigDict, experiment: Experiment, step: int, state: State) -> State:
-    batches, journal = experiment.batches, experiment.journal
-    scheduled = step % config.validation.every == 0
-    if (scheduled or _is_last(config, journal, step)) and journal.score(step) is None:
-        with journal.timed("validation"):
-            agent = replace(batches.agent, decider=batches.method.decider(state))
-            evaluation = evaluate(agent, batches.method, experiment.validation_questions, GREEDY, config.seed)
-        journal.add_validation(step, evaluation)
-        journal.amend_step(step, state["stage"])
+def _validate_and_observe(experiment: Experiment, step: int, state: State) -> State:
+    settings, collector, _, logger, progress, questions, *_ = experiment
+    method, scheduled = settings.method, step % settings.validation.every == 0
+    if (scheduled or progress.is_last(step)) and step not in progress.scores:
+        with logger.timed("validation"):
+            agent = replace(collector.agent, decider=method.decider(state))
+            groups, signals = Evaluator(agent, method, settings.seed).evaluate(questions)
+        progress.scores[step] = logger.add_validation(step, state["stage"], groups, signals)["reward"]
     # The method sees scheduled scores only, so stopping early and going on changes nothing.
-    return batches.method.observe(state, step, journal.score(step) if scheduled else None)
+    return method.observe(state, step, progress.scores[step] if scheduled else None)

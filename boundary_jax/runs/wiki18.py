@@ -3,13 +3,13 @@
 import logging
 import os
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import filelock
-from ml_collections import ConfigDict
 
+from boundary_jax import schema
 from boundary_jax.cache import cache_folder
-from boundary_jax.config import has_retriever
 from boundary_jax.errors import InputError
 
 CORPUS = "hf://datasets/PeterJinGo/wiki-18-corpus/wiki-18.jsonl.gz"
@@ -19,14 +19,12 @@ log = logging.getLogger(__name__)
 
 
 def index_file() -> Path:
-
     return cache_folder() / "wiki-18" / "e5_Flat.index"
 
 
-def default_to_wiki18(config: ConfigDict) -> None:
-    """For a config that has nothing else to search."""
-    if config.world.seed is None and not has_retriever(config):
-        config.retrieval.update(corpus=CORPUS, index=str(index_file()))
+def or_wiki18(retrieval: schema.Retrieval) -> schema.Retrieval:
+    """Returns wiki-18 in place of a retriever that has nothing to search."""
+    return retrieval if retrieval.is_set else replace(retrieval, corpus=CORPUS, index=str(index_file()))
 
 
 def fetch_index() -> None:

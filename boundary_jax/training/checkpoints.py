@@ -7,11 +7,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 import orbax.checkpoint as ocp
 
 from boundary_jax.errors import InputError
 from boundary_jax.model.weights import Weights
 from boundary_jax.rewards.stage import State
+from boundary_jax.training.optimizer import adam_state
 from boundary_jax.training.update import TrainState
 
 log = logging.getLogger(__name__)
@@ -80,7 +82,7 @@ class Checkpoints:
                 if jax.process_index() == 0:
                     self._set_aside(damaged)
             self._manager.reload()
-            return step, TrainState(restored["weights"], **restored["optimizer"]), restored["method"]
+            return step, _train_state(restored, like), restored["method"]
         raise InputError(f"{failures[max(failures)]}. No earlier one can be read either")
 
     def restore_weights(self, step: int, like: dict[str, Any]) -> Weights:
@@ -119,5 +121,14 @@ class Checkpoints:
 
 
 def _trees(state: TrainState) -> dict[str, Any]:
-    optimizer = state._asdict()
-    return {"weights": optimizer.pop("trainable"), "optimizer": optimizer}
+    """Adam's state is saved under names of our own, so that a change to optax's nesting loses no checkpoint."""
+    adam = adam_state(state.optimizer)
+    moments = {"first_moment": adam.mu, "second_moment": adam.nu, "updates": adam.count}
+    return {"weights": state.trainable, "optimizer": moments}
+
+
+def _train_state(trees: Any, like: TrainState) -> TrainState:
+    saved = trees["optimizer"]
+    state = optax.tree.set(like.optimizer, mu=saved["first_moment"], nu=saved["second_moment"], count=saved["updates"])
+    # Adam and the schedule both count updates, and one buffer cannot be donated twice.
+    return TrainState(trees["weights"], jax.tree.map(lambda array: array if array.ndim else array + 0, state))

@@ -15,7 +15,7 @@ from boundary_jax.protocol import ABSTENTION, SEARCH_END
 from boundary_jax.retrieval.retriever import Retriever
 from boundary_jax.rewards.answers import holds_answer
 from boundary_jax.rollout.environment import Environment
-from boundary_jax.trajectory import Author, Question, Span, Tokens
+from boundary_jax.trajectory import NO_SEARCH, SEARCH, Author, Question, Span, Tokens
 
 _NO_SEARCH_PROMPT = 0.08
 _SEARCHES = (0.2, 0.72, 0.08)  # The chance of none, one and two. Reading is the hard skill, so most practise it.
@@ -37,7 +37,7 @@ class Demonstration:
 class _Script(NamedTuple):
     """What a demonstration will do. It is drawn before its question is."""
 
-    search_enabled: bool
+    variant: str
     searches: int
     abstains: bool
     right_draft: bool
@@ -72,7 +72,9 @@ def _draw_script(rng: random.Random, max_searches: int) -> _Script:
     enabled = rng.random() >= _NO_SEARCH_PROMPT
     searches = min(rng.choices(range(len(_SEARCHES)), _SEARCHES)[0], max_searches) * enabled
     abstains, right_draft, must_find = (rng.random() < chance for chance in (_ABSTAINS, _RIGHT_DRAFT, _MUST_FIND))
-    return _Script(enabled, searches, abstains and enabled, right_draft, must_find and searches > 0)
+    return _Script(
+        SEARCH if enabled else NO_SEARCH, searches, abstains and enabled, right_draft, must_find and searches > 0
+    )
 
 
 def _write(
@@ -101,7 +103,7 @@ def _write(
     missed = script.must_find and not any(_gold_in(span, question) for span in spans)
     if missed or not (fits and env.protocol.parse(spans).valid):
         return None
-    return Demonstration(question, env.prompt(question, script.search_enabled), tuple(spans))
+    return Demonstration(question, env.prompt(question, script.variant), tuple(spans))
 
 
 def _gold_in(result: Span, question: Question) -> str | None:

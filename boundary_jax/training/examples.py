@@ -10,11 +10,11 @@ import numpy as np
 
 from boundary_jax.errors import InputError
 from boundary_jax.rewards.method import Signal, Target
-from boundary_jax.training.loss import LossSettings
 from boundary_jax.training.packing import Example, example_of
-from boundary_jax.trajectory import Action, Author, Group, Question, Span, Tokens, Trajectory
+from boundary_jax.training.settings import LossSettings
+from boundary_jax.trajectory import SEARCH, Action, Author, Group, Question, Span, Tokens, Trajectory, variant_name
 
-PromptOf = Callable[[Question, bool], Tokens]
+PromptOf = Callable[[Question, str], Tokens]
 Part = Sequence[tuple[Group, Signal]]
 
 
@@ -43,16 +43,16 @@ def minibatches(
 
 def _reinforced(part: Part, loss: LossSettings, rng: random.Random) -> list[Example]:
     rollouts = [pair for group, signal in part if signal.reinforce for pair in _credited(group, signal)]
-    tokens = sum(len(trajectory.spans[place].tokens) for trajectory, credit in rollouts for place in credit)
+    tokens = sum(len(trajectory.spans[index].tokens) for trajectory, credit in rollouts for index in credit)
     examples = []
     for unit, (trajectory, credit) in enumerate(rollouts, start=1):
-        sizes = {place: len(trajectory.spans[place].tokens) for place in credit}
+        sizes = {index: len(trajectory.spans[index].tokens) for index in credit}
         denominator = tokens if loss.aggregation == "token" else len(rollouts) * sum(sizes.values())
         # Dividing by the chance of being kept leaves the expected gradient as it was.
         needed = any(credit.values()) or loss.entropy_advantage
         chance = 1 if needed else loss.flat_share if loss.kl or loss.entropy else 0
         if rng.random() < chance:
-            spans = [replace(span, forced=place not in credit) for place, span in enumerate(trajectory.spans)]
+            spans = [replace(span, forced=index not in credit) for index, span in enumerate(trajectory.spans)]
             advantage = np.repeat(list(credit.values()), list(sizes.values()))
             example = example_of(trajectory.prompt, spans)
             examples.append(replace(example, advantage=advantage, rl_weight=1 / denominator / chance, unit=unit))
@@ -60,7 +60,7 @@ def _reinforced(part: Part, loss: LossSettings, rng: random.Random) -> list[Exam
 
 
 def _credited(group: Group, signal: Signal) -> Iterator[tuple[Trajectory, dict[int, float]]]:
-    """Yields each branch with the advantages of its spans, by their places. A shared span goes to its first branch.
+    """Yields each branch with the advantages of its spans, by their indexes. A shared span goes to its first branch.
 
     Unless the signal has advantages by span, a span takes the mean advantage of the rollouts that share it.
     """
@@ -77,34 +77,34 @@ def _credited(group: Group, signal: Signal) -> Iterator[tuple[Trajectory, dict[i
                 shared[span].append(advantage)
     for branch, advantage in branches:
         credit = {}
-        for place, span in enumerate(branch.spans):
+        for index, span in enumerate(branch.spans):
             if holders := shared.pop(span, None) if span.origin else span.sampled and [advantage]:
                 by_span = signal.span_advantages
-                credit[place] = fmean(holders) if by_span is None else by_span.get(span, 0.0)
+                credit[index] = fmean(holders) if by_span is None else by_span.get(span, 0.0)
         if credit:
             yield branch, credit
 
 
 def _imitated(part: Part, loss: LossSettings, prompt_of: PromptOf) -> list[Example]:
     """Under DPO a target needs a rejected rollout, which gets the opposite weight. Units count down from 0."""
-    searched = {(group.index, group.frozen): group for group, _ in part if group.search_enabled}
+    searched = {(group.index, group.frozen): group for group, _ in part if group.variant == SEARCH}
     targets = [(g, t) for g, signal in part for t in signal.targets if t.rejected is not None or not loss.dpo_beta]
     examples = []
     for number, (group, target) in enumerate(targets):
         members = [(group, target)]
         if loss.dpo_beta and target.rejected is not None:
-            members.append((searched[group.index, group.frozen], Target(target.rejected, -target.weight, True)))
+            members.append((searched[group.index, group.frozen], Target(target.rejected, -target.weight, SEARCH)))
         for holder, member in members:
             example = _example_under(holder, member, prompt_of)
-            weight = member.weight / len(targets) / len(example.scored)
+            weight = member.weight / len(targets) / example.loss_tokens
             examples.append(replace(example, supervised_weight=weight, unit=-number))
     return examples
 
 
 def _example_under(group: Group, target: Target, prompt_of: PromptOf) -> Example:
-    trajectory, same_prompt = group.trajectories[target.rollout], target.search_prompt == group.search_enabled
-    prompt = trajectory.prompt if same_prompt else prompt_of(group.question, target.search_prompt)
-    return example_of(prompt, trajectory.spans, sampled=same_prompt and not group.frozen)
+    trajectory, variant = group.trajectories[target.rollout], variant_name(target.variant)
+    prompt = trajectory.prompt if variant == group.variant else prompt_of(group.question, variant)
+    return example_of(prompt, trajectory.spans, sampled=variant == group.variant and not group.frozen)
 
 
 def _chosen(part: Part, loss: LossSettings) -> list[Example]:

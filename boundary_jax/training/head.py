@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from boundary_jax.model.matmul import product, product_over_rows
-from boundary_jax.model.sharding import VOCABULARY_AXES, pin
+from boundary_jax.model.matmul import matmul, matmul_over_rows
+from boundary_jax.model.sharding import VOCABULARY_AXES, constrain_sharding
 
 Scores = Float[Array, "B T 2"]  # The label's log-prob, and the entropy.
 
@@ -31,7 +31,7 @@ def chunked_scores(
 
 def _take(array: Float[Array, "B T ..."], index: Array, chunk: int) -> Float[Array, "positions ..."]:
     part = jax.lax.dynamic_slice_in_dim(array, index * chunk, chunk, axis=1)
-    return pin(part.reshape(len(array) * chunk, -1), "data", None)
+    return constrain_sharding(part.reshape(len(array) * chunk, -1), "data", None)
 
 
 def _put(array: Float[Array, "B T n"], index: Array, part: Float[Array, "positions n"]) -> Float[Array, "B T n"]:
@@ -40,7 +40,7 @@ def _put(array: Float[Array, "B T n"], index: Array, part: Float[Array, "positio
 
 
 def _logits(hidden: Float[Array, "positions D"], head: Float[Array, "V D"]) -> Float[Array, "positions V"]:
-    return pin(product("td,vd->tv", head.dtype.name, hidden, head), "data", VOCABULARY_AXES)
+    return constrain_sharding(matmul("td,vd->tv", head.dtype.name, hidden, head), "data", VOCABULARY_AXES)
 
 
 def _forward(
@@ -73,8 +73,8 @@ def _backward(
         logprobs = (_logits(inputs, head) - peak) / temperature - spread
         for_label = jnp.where(jnp.arange(len(head)) == _take(labels, index, chunk), for_logprob, 0)
         for_logits = for_label - jnp.exp(logprobs) * (for_logprob + for_entropy * (logprobs + entropy))
-        for_inputs = product("tv,vd->td", dtype, for_logits, head, dtype)
-        return _put(gradients[0], index, for_inputs), gradients[1] + product_over_rows(dtype, for_logits, inputs, dtype)
+        for_inputs = matmul("tv,vd->td", dtype, for_logits, head, dtype)
+        return _put(gradients[0], index, for_inputs), gradients[1] + matmul_over_rows(dtype, for_logits, inputs, dtype)
 
     start = (jnp.zeros_like(hidden), jnp.zeros_like(head, jnp.float32))
     for_hidden, for_head = jax.lax.fori_loop(0, -(-count // chunk), add_chunk, start)

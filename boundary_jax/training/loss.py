@@ -1,34 +1,17 @@
 """The clipped policy loss of GRPO, DAPO, GSPO or AEPO, with optional KL and entropy terms, plus the targets' loss."""
 
-from dataclasses import dataclass
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from boundary_jax.training.packing import Terms
+from boundary_jax.training.settings import LossSettings
 
 PerTerm = Float[Array, "B E"]
 
 _MAX_LOG_RATIO = 20.0
 _MAX_KL = 10.0
-
-
-@dataclass(frozen=True)
-class LossSettings:
-    clip_low: float = 0.2
-    clip_high: float = 0.2
-    dual_clip: float = 0.0  # Caps the loss at this many |A| where A < 0. 0 turns it off.
-    kl: float = 0.0
-    entropy: float = 0.0
-    importance_cap: float = 2.0  # 0 turns the sampler correction off.
-    aggregation: str = "token"  # Or "sequence".
-    ratio: str = "token"  # Or GSPO's "sequence".
-    clip_keeps_gradient: bool = False  # AEPO's upper clip.
-    entropy_advantage: float = 0.0  # AEPO's scaling of advantages.
-    dpo_beta: float = 0.0  # Above 0, targets are preferred to rejected rollouts, and not imitated.
-    flat_share: float = 1.0  # Of the rollouts with no advantage, those that estimate the KL and entropy terms.
 
 
 def clipped_surrogate(ratio: PerTerm, advantage: PerTerm, settings: LossSettings) -> PerTerm:

@@ -16,7 +16,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from boundary_jax.trajectory import Span, Tokens
 
@@ -25,30 +25,34 @@ _TERMS_PER_TOKEN = 8  # A term is a few scalars, so spare room for them costs li
 
 @dataclass(frozen=True)
 class Example:
-    """A token sequence. Each of its scored tokens adds one term to the loss, with these weights."""
+    """Each token under the loss mask adds one term to the loss, with these weights."""
 
     tokens: Int[np.ndarray, " T"]
-    scored: Int[np.ndarray, " E"]  # The positions that the policy wrote.
+    loss_mask: Bool[np.ndarray, " T"]  # It is true where the policy wrote the token, and never for the first.
     sampler_logprobs: Float[np.ndarray, " E"]  # NaN for a token that was not sampled in this context.
     advantage: float | Float[np.ndarray, " E"] = 0.0
     rl_weight: float = 0.0
     supervised_weight: float = 0.0
     unit: int = 0  # Numbers the rollout, or the pair, for a loss that is not a sum over tokens.
 
+    @property
+    def loss_tokens(self) -> int:
+        return len(self.sampler_logprobs)
+
 
 def example_of(prompt: Tokens, spans: Sequence[Span], sampled: bool = True) -> Example:
-    tokens, scored, logprobs = list(prompt), list[int](), list[float]()
+    tokens, loss_mask, logprobs = list(prompt), [False] * len(prompt), list[float]()
     for span in spans:
-        if span.sampled:
-            scored += range(len(tokens), len(tokens) + len(span.tokens))
-            logprobs += span.logprobs if sampled else [math.nan] * len(span.tokens)
         tokens += span.tokens
-    # What follows the last scored token changes no loss.
-    return Example(np.array(tokens[: scored[-1] + 1], np.int32), np.array(scored), np.array(logprobs))
+        loss_mask += [span.sampled] * len(span.tokens)
+        if span.sampled:
+            logprobs += span.logprobs if sampled else [math.nan] * len(span.tokens)
+    end = np.flatnonzero(loss_mask)[-1] + 1  # What follows changes no loss.
+    return Example(np.array(tokens[:end], np.int32), np.array(loss_mask[:end]), np.array(logprobs))
 
 
 class Terms(NamedTuple):
-    """One entry per scored token of each example. Padding has zero weights."""
+    """One entry per masked-in token of each example. Padding has zero weights."""
 
     prediction: Int[np.ndarray, "B E"]  # Its index in `Rows.sources`.
     advantage: Float[np.ndarray, "B E"]
@@ -113,7 +117,7 @@ def fill_rows(examples: Sequence[Example], row_tokens: int, spread_over: int | N
     ordered = sorted(examples, key=_order)
     common = _shared(ordered[0], ordered[-1])  # Every row holds this prefix once.
 
-    def place(bundle: _Bundle, into: _Bundle, shared: int) -> bool:
+    def merge(bundle: _Bundle, into: _Bundle, shared: int) -> bool:
         tokens, terms = into.tokens + bundle.tokens - shared, into.terms + bundle.terms
         fits = tokens <= row_tokens and terms <= row_tokens * _TERMS_PER_TOKEN
         if fits:
@@ -123,13 +127,13 @@ def fill_rows(examples: Sequence[Example], row_tokens: int, spread_over: int | N
 
     bundles: list[_Bundle] = []
     for example in ordered:
-        single = _Bundle([example], len(example.tokens), len(example.scored))
+        single = _Bundle([example], len(example.tokens), example.loss_tokens)
         if single.tokens > row_tokens:
             raise ValueError(f"an example of {single.tokens} tokens does not fit a row of {row_tokens}")
         shared = _shared(bundles[-1].examples[-1], example) if bundles else 0
         # A branch may be much longer than its neighbour, and still hold nearly all of it.
         alike = bundles and 2 * (shared - common) >= min(single.tokens, len(bundles[-1].examples[-1].tokens)) - common
-        if not (alike and place(single, bundles[-1], shared)):
+        if not (alike and merge(single, bundles[-1], shared)):
             bundles.append(single)
 
     def arrange(ready: int) -> list[_Bundle]:
@@ -137,7 +141,7 @@ def fill_rows(examples: Sequence[Example], row_tokens: int, spread_over: int | N
         rows: list[_Bundle] = []
         for bundle in sorted(bundles, key=lambda bundle: -bundle.tokens):
             candidates = sorted(rows, key=lambda row: row.tokens) if ready else rows
-            if len(rows) < ready or not any(place(bundle, row, common) for row in candidates):
+            if len(rows) < ready or not any(merge(bundle, row, common) for row in candidates):
                 rows.append(replace(bundle, examples=list(bundle.examples)))
         return rows
 
@@ -160,8 +164,8 @@ def empty_rows(rows: int, length: int) -> Rows:
 
 
 def _write_row(batch: Rows, row: int, ordered: Sequence[Example]) -> None:
-    path = np.zeros(0, np.int32)  # The place in the row of each token of the current example.
-    used, places, parents = 0, [], []
+    path = np.zeros(0, np.int32)  # The slot in the row of each token of the current example.
+    used, slots, parents = 0, [], []
     for index, example in enumerate(ordered):
         shared = _shared(ordered[index - 1], example) if index else 0
         new = np.arange(used, used + len(example.tokens) - shared)
@@ -169,17 +173,17 @@ def _write_row(batch: Rows, row: int, ordered: Sequence[Example]) -> None:
         batch.tokens[row, new] = example.tokens[shared:]
         batch.positions[row, new] = np.arange(shared, len(example.tokens))
         batch.ends[row, path] = used
-        places.append(path[example.scored])
-        parents.append(path[example.scored - 1])
+        slots.append(path[example.loss_mask])
+        parents.append(path[:-1][example.loss_mask[1:]])
 
-    predicted, first, prediction = np.unique(np.concatenate(places), return_index=True, return_inverse=True)
+    predicted, first, prediction = np.unique(np.concatenate(slots), return_index=True, return_inverse=True)
     batch.counts[row] = len(predicted)
     batch.sources[row, : len(predicted)] = np.concatenate(parents)[first]
     batch.labels[row, : len(predicted)] = batch.tokens[row, predicted]
 
-    terms, filled, sizes = batch.terms, (row, slice(len(prediction))), [len(e.scored) for e in ordered]
+    terms, filled, sizes = batch.terms, (row, slice(len(prediction))), [e.loss_tokens for e in ordered]
     terms.prediction[filled] = prediction
-    terms.advantage[filled] = np.concatenate([np.broadcast_to(e.advantage, len(e.scored)) for e in ordered])
+    terms.advantage[filled] = np.concatenate([np.broadcast_to(e.advantage, e.loss_tokens) for e in ordered])
     terms.rl_weight[filled] = np.repeat([e.rl_weight for e in ordered], sizes)
     terms.supervised_weight[filled] = np.repeat([e.supervised_weight for e in ordered], sizes)
     terms.unit[filled] = np.repeat([e.unit for e in ordered], sizes)

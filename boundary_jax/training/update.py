@@ -1,4 +1,4 @@
-"""The sharded update: gradients accumulated over packed micro-batches, then AdamW."""
+"""The sharded update: gradients accumulated over packed micro-batches, then any optax transform."""
 
 import math
 from collections import defaultdict
@@ -12,15 +12,16 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax.sharding import Mesh, NamedSharding
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from boundary_jax.model.decoder import Decoder, ModelSpec
-from boundary_jax.model.sharding import place, replicated, row_devices, row_sharding, to_host
+from boundary_jax.model.sharding import replicated, row_devices, row_sharding, to_devices, to_host
 from boundary_jax.model.weights import Weights, bind, compute_dtype, new_adapters, trainable_shapes, without_lora
 from boundary_jax.training.head import chunked_scores
-from boundary_jax.training.loss import LossSettings, PerTerm, policy_loss
+from boundary_jax.training.loss import PerTerm, policy_loss
 from boundary_jax.training.packing import Example, Rows, pack, shortened
 from boundary_jax.training.reweighting import weigh_by_entropy, weigh_pairs
+from boundary_jax.training.settings import LossSettings
 
 _MEANS_OVER_TOKENS = ("logprob_gap", "entropy", "clip_rate")
 # An example of just over half a row often has it to itself, so such rows run at shorter lengths.
@@ -33,10 +34,6 @@ class UpdateSettings:
     rows_per_device: int = 1
     head_chunk: int = 256
     temperature: float = 1.0  # The sampler's, so that both sides speak of one distribution.
-    beta1: float = 0.9
-    beta2: float = 0.999
-    weight_decay: float = 0.01
-    max_grad_norm: float = 1.0
 
     @property
     def padded_row_tokens(self) -> int:
@@ -44,29 +41,41 @@ class UpdateSettings:
 
 
 class TrainState(NamedTuple):
-    """What training changes: float32 master weights (with LoRA, only the adapters) and Adam's moments."""
+    """Training changes the float32 master weights (with LoRA, only the adapters) and the optimiser's state."""
 
     trainable: Weights
-    first_moment: Weights
-    second_moment: Weights
-    updates: Int[Array, ""]
+    optimizer: optax.OptState
 
 
-def update_programs(spec: ModelSpec, mesh: Mesh, loss: LossSettings, settings: UpdateSettings) -> tuple[Any, Any, Any]:
-    """Jitted: a zero gradient, adding a micro-batch to it, and applying it. They need no weights to be compiled."""
-    shardings = {name: like.sharding for name, like in trainable_shapes(spec, mesh).items()}
-    state_shardings = TrainState(shardings, shardings, shardings, replicated(mesh))  # type: ignore[arg-type]
+def update_programs(
+    spec: ModelSpec, mesh: Mesh, loss: LossSettings, settings: UpdateSettings, optimizer: optax.GradientTransformation
+) -> tuple[Any, Any, Any, Any]:
+    """Returns jitted programs that start the optimiser, zero a gradient, add a micro-batch to it, and apply it."""
+    shapes, whole = trainable_shapes(spec, mesh), replicated(mesh)
+    shardings: Any = {name: like.sharding for name, like in shapes.items()}
+    # What the optimiser keeps under a weight's name is split as that weight is.
+    moments = jax.tree.map_with_path(
+        lambda path, _: shardings.get(getattr(path[-1], "key", None), whole), jax.eval_shape(optimizer.init, shapes)
+    )
     accumulate = partial(_accumulate, spec, loss, settings, row_sharding(mesh))
     return (
+        jax.jit(optimizer.init, out_shardings=moments),
         jax.jit(optax.tree.zeros_like, out_shardings=shardings),
-        jax.jit(accumulate, donate_argnums=0, out_shardings=(shardings, replicated(mesh))),
-        jax.jit(partial(_apply, settings), donate_argnums=0, out_shardings=(state_shardings, replicated(mesh))),
+        jax.jit(accumulate, donate_argnums=0, out_shardings=(shardings, whole)),
+        jax.jit(partial(_apply, optimizer), donate_argnums=0, out_shardings=(TrainState(shardings, moments), whole)),
     )
 
 
 class Trainer:
     def __init__(
-        self, spec: ModelSpec, start: Weights, mesh: Mesh, loss: LossSettings, settings: UpdateSettings, seed: int = 0
+        self,
+        spec: ModelSpec,
+        start: Weights,
+        mesh: Mesh,
+        loss: LossSettings,
+        settings: UpdateSettings,
+        optimizer: optax.GradientTransformation,
+        seed: int = 0,
     ) -> None:
         """Takes over `start`, which is also the reference of the KL term and of DPO."""
         self._spec, self._mesh, self._loss, self._settings = spec, mesh, loss, settings
@@ -75,16 +84,15 @@ class Trainer:
         if (loss.kl or loss.dpo_beta) and not spec.lora_rank:
             self._reference = {name: jnp.array(weight, compute_dtype(name, spec)) for name, weight in start.items()}
         trainable = new_adapters(spec, seed, mesh) if spec.lora_rank else start
-        self._zeros, self._accumulate, self._apply = update_programs(spec, mesh, loss, settings)
-        no_updates: Any = place(np.zeros((), np.int32), replicated(mesh))
-        self.state = TrainState(trainable, self._zeros(trainable), self._zeros(trainable), no_updates)
+        begin, self._zeros, self._accumulate, self._apply = update_programs(spec, mesh, loss, settings, optimizer)
+        self.state = TrainState(trainable, begin(trainable))
 
     @property
     def weights(self) -> Weights:
         """Valid until the next update, which reuses their memory."""
         return self._frozen | self.state.trainable
 
-    def step(self, minibatches: Sequence[Sequence[Example]], learning_rate: float) -> dict[str, float]:
+    def step(self, minibatches: Sequence[Sequence[Example]]) -> dict[str, float]:
         """One update per mini-batch. An update that is not finite changes nothing, and is counted."""
         packed = [self.pack(examples) for examples in minibatches]
         # Only later mini-batches need a pass for the old policy: the first one runs on it.
@@ -92,7 +100,7 @@ class Trainer:
         totals: dict[str, float] = defaultdict(float)
         for batches, old in zip(packed, olds, strict=True):
             gradient, sums = self.gradient(batches, old)
-            self.state, norm = self._apply(self.state, gradient, learning_rate)
+            self.state, norm = self._apply(self.state, gradient)
             del gradient  # Or it would outlive the start of the next one.
             for name, value in (sums | {"grad_norm": float(norm)}).items():
                 totals[name] += value
@@ -132,7 +140,7 @@ class Trainer:
             batches, preference_loss = weigh_pairs(batches, to_host(gains), self._loss.dpo_beta)
         gradient, sums = self._zeros(self.state.trainable), []
         for index, rows in enumerate(batches):
-            placed = place(rows, row_sharding(self._mesh))
+            placed = to_devices(rows, row_sharding(self._mesh))
             blank = placed.terms.advantage  # Stands in, unread, for log-probs that are not needed.
             reference = self._reference_logprobs(rows) if self._loss.kl else blank
             fixed = (old[index] if old else blank, old is None, reference)
@@ -150,7 +158,7 @@ class Trainer:
 
     def _score(self, spec: ModelSpec, weights: Weights, rows: Rows) -> tuple[PerTerm, PerTerm]:
         sharding = row_sharding(self._mesh)
-        return _compiled_term_scores(spec, self._settings, sharding, weights, place(rows, sharding))
+        return _compiled_term_scores(spec, self._settings, sharding, weights, to_devices(rows, sharding))
 
 
 def _term_scores(
@@ -194,14 +202,9 @@ def _accumulate(
 
 
 def _apply(
-    settings: UpdateSettings, state: TrainState, gradient: Weights, learning_rate: float
+    optimizer: optax.GradientTransformation, state: TrainState, gradient: Weights
 ) -> tuple[TrainState, Float[Array, ""]]:
     norm = optax.tree.norm(gradient)
-    clipped, _ = optax.clip_by_global_norm(settings.max_grad_norm).update(gradient, optax.EmptyState())
-    adam = optax.ScaleByAdamState(state.updates, state.first_moment, state.second_moment)
-    direction, adam = optax.scale_by_adam(settings.beta1, settings.beta2).update(clipped, adam)
-    trainable = {
-        name: weight - learning_rate * (direction[name] + settings.weight_decay * weight)
-        for name, weight in state.trainable.items()
-    }
-    return optax.tree.where(jnp.isfinite(norm), TrainState(trainable, adam.mu, adam.nu, adam.count), state), norm
+    updates, moments = optimizer.update(gradient, state.optimizer, state.trainable)
+    updated = TrainState(optax.tree.add(state.trainable, updates), moments)
+    return optax.tree.where(jnp.isfinite(norm), updated, state), norm

@@ -8,9 +8,9 @@ import random
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
+from boundary_jax.model.tokenizer import Tokenizer
 from boundary_jax.prompts import TEMPLATES
 from boundary_jax.protocol import ABSTENTION, PROTOCOLS, SEARCH_END
-from boundary_jax.model.tokenizer import Tokenizer
 from boundary_jax.trajectory import Author, Passage, Span, Tokens
 from boundary_jax.world.language import (
     HISTORY,

@@ -1,59 +1,38 @@
-"""A world as ordinary files: questions, a corpus and a Hugging Face model. Nothing after this knows it is one."""
+"""A world is cached as ordinary files: questions, a corpus and a Hugging Face model."""
 
 import logging
-import shutil
 from collections.abc import Callable
 from pathlib import Path
 
 import filelock
-from ml_collections import ConfigDict
 
-from boundary_jax.runs.assembly import keep_compiled_programs
 from boundary_jax.cache import cache_folder
-from boundary_jax.config import has_retriever, restore_config
 from boundary_jax.data.jsonl import write_records
-from boundary_jax.model.huggingface import new_folder
-from boundary_jax.runs.folder import RunFolder
 from boundary_jax.world.facts import World, generate
 from boundary_jax.world.language import question_text
-from boundary_jax.world.pretraining import pretrain
 
-VERSION = 1  # Names the cache. It goes up with any change to what a seed gives, which also outdates the results.
+VERSION = 1  # It names the cache, and goes up with any change to what a seed gives, which also outdates the results.
 
 log = logging.getLogger(__name__)
 
 
-def with_world(config: ConfigDict, run: RunFolder | None = None) -> ConfigDict:
-    """A copy in which the world supplies the questions, corpus and model that are unset. A run has its own copies."""
-    seed, config = config.world.seed, restore_config(config.to_dict())
-    if seed is None:
-        return config
-    data = run.world if run else world_data(seed)
-    config.data.train = config.data.train or (str(data / "train.jsonl"),)
-    config.data.eval = config.data.eval or (str(data / "validation.jsonl"),)
-    config.data.test = config.data.test or (str(data / "test.jsonl"),)
-    if not has_retriever(config):
-        config.retrieval.corpus = str(data / "corpus.jsonl")
-    config.model.name = config.model.name or str(run.start if run else world_model(seed))
-    return config
-
-
-def keep_world(config: ConfigDict, run: RunFolder) -> None:
-    if config.world.seed is not None:
-        shutil.copytree(world_data(config.world.seed), run.world)
+def world_folder(seed: int, part: str) -> Path:
+    """Returns where the world's "data" or "model" is, once it has been made."""
+    return cache_folder() / "worlds" / f"v{VERSION}-seed{seed}" / part
 
 
 def world_data(seed: int) -> Path:
-    return _cached(seed, "data", lambda folder: write_data(generate(seed), folder))
+    return _cached(world_folder(seed, "data"), lambda folder: write_data(generate(seed), folder))
 
 
 def world_model(seed: int) -> Path:
     def make(folder: Path) -> None:
+        from boundary_jax.world.pretraining import pretrain
+
         log.info("Pretraining the model of world %d, once. It takes about two minutes.", seed)
-        keep_compiled_programs()
         pretrain(generate(seed), seed, folder)
 
-    return _cached(seed, "model", make)
+    return _cached(world_folder(seed, "model"), make)
 
 
 def write_data(world: World, folder: Path) -> None:
@@ -73,8 +52,9 @@ def write_data(world: World, folder: Path) -> None:
         write_records(folder / f"{split}.jsonl", rows)
 
 
-def _cached(seed: int, part: str, make: Callable[[Path], None]) -> Path:
-    output = cache_folder() / "worlds" / f"v{VERSION}-seed{seed}" / part
+def _cached(output: Path, make: Callable[[Path], None]) -> Path:
+    from boundary_jax.model.huggingface import new_folder  # It imports JAX, which resolving a config must not.
+
     output.parent.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(output.with_suffix(".lock")):
         if not output.is_dir():

@@ -17,10 +17,11 @@ from tqdm import tqdm
 from boundary_jax.model.decoder import Decoder, ModelSpec
 from boundary_jax.model.huggingface import declared_architecture, save_model
 from boundary_jax.model.sharding import make_mesh, replicated
-from boundary_jax.model.weights import Weights, weights_of
 from boundary_jax.model.tokenizer import Tokenizer
-from boundary_jax.training.loss import LossSettings
+from boundary_jax.model.weights import weights_of
+from boundary_jax.training.optimizer import listed_schedule
 from boundary_jax.training.packing import Example, example_of, fill_rows
+from boundary_jax.training.settings import LossSettings
 from boundary_jax.training.update import Trainer, UpdateSettings
 from boundary_jax.trajectory import Author, Span
 from boundary_jax.world.demonstrator import Demonstrator
@@ -54,20 +55,20 @@ def pretrain(world: World, seed: int, output: Path) -> None:
         blank = Path(scratch)
         (blank / "config.json").write_text(json.dumps(_ARCHITECTURE | save_tokenizer(blank)))
         spec, tokenizer = ModelSpec(declared_architecture(blank), "float32", remat=False), Tokenizer(blank)
-        learner, rng = _Learner(spec, seed), random.Random(f"pretraining/{seed}")
+        trainer, rng = _make_trainer(spec, seed), random.Random(f"pretraining/{seed}")
         statements = {fact: _statement(fact, tokenizer) for fact in world.memorised}
         drills = list(statements.values())
 
-        for step in tqdm(range(_FACT_STEPS), desc="memorise", unit="step"):
-            learner.learn(rng.sample(drills, _FACTS_ALONE), _rate(step, _FACT_STEPS))
+        for _ in tqdm(range(_FACT_STEPS), desc="memorise", unit="step"):
+            _learn(trainer, rng.sample(drills, _FACTS_ALONE))
         # The demonstrator doubts what this model fails to recall. It is never told a fact's class.
-        recalled = {fact for fact, chance in zip(statements, learner.chances(drills), strict=True) if chance > 0.5}
+        recalled = {fact for fact, chance in zip(statements, _probs(trainer, drills), strict=True) if chance > 0.5}
         log.info("The model recalls %d of its %d facts.", len(recalled), len(statements))
         demonstrator = Demonstrator(world.memorised, recalled, tokenizer, rng)
-        for step in tqdm(range(_MIXED_STEPS), desc="learn to search", unit="step"):
+        for _ in tqdm(range(_MIXED_STEPS), desc="learn to search", unit="step"):
             examples = [example_of(*demonstrator.write(), sampled=False) for _ in range(_DEMONSTRATIONS)]
-            learner.learn(examples + rng.sample(drills, _FACTS_MIXED_IN), _rate(step, _MIXED_STEPS))
-        save_model(learner.weights, spec, blank, output)
+            _learn(trainer, examples + rng.sample(drills, _FACTS_MIXED_IN))
+        save_model(trainer.weights, spec, blank, output)
 
 
 def _statement(fact: Fact, tokenizer: Tokenizer) -> Example:
@@ -76,46 +77,38 @@ def _statement(fact: Fact, tokenizer: Tokenizer) -> Example:
     return example_of(tokens[: -len(value)], [Span(Author.POLICY, fact.value, value)], sampled=False)
 
 
-def _rate(step: int, steps: int) -> float:
-    return _LEARNING_RATE * min((step + 1) / _WARMUP_STEPS, 1, (1 - step / steps) / _DECAY_SHARE)
+def _make_trainer(spec: ModelSpec, seed: int) -> Trainer:
+    """Muon teaches this model to read in fewer steps than AdamW. Each phase has its own warm-up and decay."""
+    mesh = make_mesh(1, 1, 1)
+    initialize = jax.jit(lambda key: weights_of(Decoder(spec, nnx.Rngs(key))), out_shardings=replicated(mesh))
+    start = initialize(jax.random.key(seed))
+    rates = [
+        _LEARNING_RATE * min((step + 1) / _WARMUP_STEPS, 1, (1 - step / steps) / _DECAY_SHARE)
+        for steps in (_FACT_STEPS, _MIXED_STEPS)
+        for step in range(steps)
+    ]
+    stacked = optax.contrib.MuonDimensionNumbers(reduction_axis=2, output_axis=1)
+    matrices = {name: stacked if name.endswith("proj.weight") else None for name in start}
+    muon = optax.contrib.muon(
+        listed_schedule(rates),
+        weight_decay=0.01,
+        adam_b2=0.98,
+        consistent_rms=0.2,
+        muon_weight_dimension_numbers=matrices,
+    )
+    optimizer = optax.chain(optax.clip_by_global_norm(1.0), muon)
+    return Trainer(spec, start, mesh, LossSettings(), UpdateSettings(_ROW_TOKENS, _ROWS, head_chunk=32), optimizer)
 
 
-class _Learner:
-    """The trainer's gradient under Muon, which teaches this model to read in fewer steps than AdamW."""
+def _learn(trainer: Trainer, examples: Sequence[Example]) -> None:
+    kept = [example for row in fill_rows(examples, _ROW_TOKENS)[:_ROWS] for example in row]
+    weight = 1 / sum(example.loss_tokens for example in kept)
+    trainer.step([[replace(example, supervised_weight=weight) for example in kept]])
 
-    def __init__(self, spec: ModelSpec, seed: int) -> None:
-        mesh = make_mesh(1, 1, 1)
-        initialize = jax.jit(lambda key: weights_of(Decoder(spec, nnx.Rngs(key))), out_shardings=replicated(mesh))
-        start = initialize(jax.random.key(seed))
-        settings = UpdateSettings(_ROW_TOKENS, _ROWS, head_chunk=32)
-        self._trainer = Trainer(spec, start, mesh, LossSettings(), settings)
-        stacked = optax.contrib.MuonDimensionNumbers(reduction_axis=2, output_axis=1)
-        matrices = {name: stacked if name.endswith("proj.weight") else None for name in start}
-        muon = optax.contrib.muon(
-            1.0, weight_decay=0.01, adam_b2=0.98, consistent_rms=0.2, muon_weight_dimension_numbers=matrices
-        )
-        optimizer = optax.chain(optax.clip_by_global_norm(1.0), muon)
 
-        def apply(weights: Weights, moments: optax.OptState, gradient: Weights, rate: float) -> tuple:
-            direction, moments = optimizer.update(gradient, moments, weights)
-            return optax.tree.add_scale(weights, rate, direction), moments
-
-        self._apply, self._moments = jax.jit(apply), optimizer.init(self.weights)
-
-    @property
-    def weights(self) -> Weights:
-        return self._trainer.weights
-
-    def learn(self, examples: Sequence[Example], rate: float) -> None:
-        kept = [example for row in fill_rows(examples, _ROW_TOKENS)[:_ROWS] for example in row]
-        weight = 1 / sum(len(example.scored) for example in kept)
-        gradient, _ = self._trainer.gradient(self._trainer.pack([replace(e, supervised_weight=weight) for e in kept]))
-        weights, self._moments = self._apply(self.weights, self._moments, gradient, rate)
-        self._trainer.state = self._trainer.state._replace(trainable=weights)
-
-    def chances(self, examples: Sequence[Example]) -> np.ndarray:
-        """The probability of each example's scored tokens."""
-        logprobs = np.zeros(len(examples) + 1)  # Padding has unit 0.
-        for rows in self._trainer.pack([replace(example, unit=n) for n, example in enumerate(examples, start=1)]):
-            np.add.at(logprobs, rows.terms.unit, np.asarray(self._trainer.logprobs(rows)))
-        return np.exp(logprobs[1:])
+def _probs(trainer: Trainer, examples: Sequence[Example]) -> np.ndarray:
+    """Returns, for each example, the probability of the tokens under its loss mask."""
+    logprobs = np.zeros(len(examples) + 1)  # Padding has unit 0.
+    for rows in trainer.pack([replace(example, unit=n) for n, example in enumerate(examples, start=1)]):
+        np.add.at(logprobs, rows.terms.unit, np.asarray(trainer.logprobs(rows)))
+    return np.exp(logprobs[1:])

@@ -13,13 +13,10 @@ from pathlib import Path
 
 import filelock
 from jax.sharding import Mesh
-from ml_collections import ConfigDict
 from tqdm import tqdm
 
-from boundary_jax.runs import identity
-from boundary_jax.runs.assembly import load_start, make_spec
+from boundary_jax import schema
 from boundary_jax.cache import cache_folder
-from boundary_jax.config import context_tokens
 from boundary_jax.digests import digest
 from boundary_jax.errors import DivergenceError
 from boundary_jax.model.huggingface import new_folder, save_model
@@ -27,11 +24,15 @@ from boundary_jax.prompts import TEMPLATES
 from boundary_jax.protocol import PROTOCOLS
 from boundary_jax.retrieval.retriever import Retriever
 from boundary_jax.rollout.environment import Environment
+from boundary_jax.runs import identity
+from boundary_jax.runs.assembly import load_start, make_spec
+from boundary_jax.runs.settings import Settings
 from boundary_jax.training.demonstrations import demonstrations
-from boundary_jax.training.loss import LossSettings
+from boundary_jax.training.optimizer import adamw, listed_schedule
 from boundary_jax.training.packing import Example, example_of, fill_rows
+from boundary_jax.training.settings import LossSettings, OptimizerSettings
 from boundary_jax.training.update import Trainer, UpdateSettings
-from boundary_jax.trajectory import Question
+from boundary_jax.trajectory import NO_SEARCH, SEARCH, Question
 
 # Protocol, prompt with search, prompt without.
 _STYLES = (
@@ -45,25 +46,25 @@ log = logging.getLogger(__name__)
 
 
 def warm_start_examples(
-    config: ConfigDict, env: Environment, retriever: Retriever, questions: Sequence[Question]
+    settings: schema.WarmStart, env: Environment, retriever: Retriever, questions: Sequence[Question]
 ) -> list[Example]:
     envs = [
-        replace(env, protocol=PROTOCOLS[name], search_prompt=TEMPLATES[search], no_search_prompt=TEMPLATES[no_search])
+        replace(env, protocol=PROTOCOLS[name], prompts={SEARCH: TEMPLATES[search], NO_SEARCH: TEMPLATES[no_search]})
         for name, search, no_search in _STYLES
     ]
-    if env not in envs:
-        envs.insert(0, env)
-    written = demonstrations(questions, envs, retriever, config.warm_start.demonstrations, config.warm_start.seed)
+    if (own := replace(env, prompts={name: env.prompts[name] for name in (SEARCH, NO_SEARCH)})) not in envs:
+        envs.insert(0, own)
+    written = demonstrations(questions, envs, retriever, settings.demonstrations, settings.seed)
     return [example_of(demonstration.prompt, demonstration.spans, sampled=False) for demonstration in written]
 
 
-def warm_start(config: ConfigDict, model: Path, examples: Sequence[Example], mesh: Mesh) -> Path:
-    """The Hugging Face folder of `model` after training on `examples`."""
-    spec = make_spec(config, model)
+def warm_start(settings: Settings, model: Path, examples: Sequence[Example], mesh: Mesh) -> Path:
+    """Returns the Hugging Face folder of `model` after one pass over `examples`."""
+    spec, warm = make_spec(settings.model, model), settings.warm_start
     # Keyed by the demonstrations themselves, the cache follows every change to data, corpus or prompts.
-    settings = config.warm_start.to_dict() | {"dtype": spec.dtype, "lora": [spec.lora_rank, spec.lora_scale]}
-    written = [(example.tokens.tolist(), example.scored.tolist()) for example in examples]
-    key = identity.fingerprint(settings, {"model": identity.weights_digest(model), "demonstrations": written})
+    chosen = vars(warm) | {"dtype": spec.dtype, "lora": [spec.lora_rank, spec.lora_scale]}
+    written = [(example.tokens.tolist(), example.loss_mask.nonzero()[0].tolist()) for example in examples]
+    key = identity.fingerprint(chosen, {"model": identity.weights_digest(model), "demonstrations": written})
     output = cache_folder() / "warm_starts" / digest(key)[:24]
     output.parent.mkdir(parents=True, exist_ok=True)
 
@@ -72,16 +73,23 @@ def warm_start(config: ConfigDict, model: Path, examples: Sequence[Example], mes
             log.info("Using the cached warm start in %s.", output)
             return output
         log.info("Warm start on %d demonstrations.", len(examples))
-        update = UpdateSettings(context_tokens(config), head_chunk=config.batching.head_chunk, beta2=0.98)
-        trainer = Trainer(spec, load_start(spec, model, mesh), mesh, LossSettings(), update, config.warm_start.seed)
-        _fit(trainer, examples, config.warm_start.batch_tokens, config.warm_start.learning_rate, config.warm_start.seed)
+        batches = _batches(examples, warm.batch_tokens, warm.seed)
+        steps, warmup = len(batches), math.ceil(_WARMUP_SHARE * len(batches))
+        rates = [warm.learning_rate * min((step + 1) / warmup, 1 - step / steps) for step in range(steps)]
+        optimizer = adamw(OptimizerSettings(beta2=0.98), listed_schedule(rates))
+        update = UpdateSettings(settings.rollout.context_tokens, head_chunk=settings.batching.head_chunk)
+        trainer = Trainer(spec, load_start(spec, model, mesh), mesh, LossSettings(), update, optimizer, warm.seed)
+        with tqdm(batches, desc="warm start", unit="step") as bar:
+            for batch in bar:
+                if (metrics := trainer.step([batch]))["skipped_updates"]:
+                    raise DivergenceError("the warm start's gradient is not finite; lower warm_start.learning_rate")
+                bar.set_postfix(loss=f"{metrics['loss']:.3f}", refresh=False)
         with new_folder(output) as folder:
             save_model(trainer.weights, spec, model, folder)
     return output
 
 
-def _fit(trainer: Trainer, examples: Sequence[Example], batch_tokens: int, learning_rate: float, seed: int) -> None:
-    """One pass, with a short warm-up and then a linear decay."""
+def _batches(examples: Sequence[Example], batch_tokens: int, seed: int) -> list[list[Example]]:
     batch_tokens = max(batch_tokens, *(len(example.tokens) for example in examples))
     # A small file gives repeated demonstrations. Packed together, they would make one update and not several.
     copies: dict[bytes, list[Example]] = {}
@@ -90,12 +98,5 @@ def _fit(trainer: Trainer, examples: Sequence[Example], batch_tokens: int, learn
     passes = [list(filter(None, nth_copies)) for nth_copies in itertools.zip_longest(*copies.values())]
     batches = [batch for distinct in passes for batch in fill_rows(distinct, batch_tokens)]
     random.Random(seed).shuffle(batches)
-    weight = len(batches) / sum(len(example.scored) for example in examples)
-    warmup = math.ceil(_WARMUP_SHARE * len(batches))
-    with tqdm(batches, desc="warm start", unit="step") as bar:
-        for index, batch in enumerate(bar):
-            rate = learning_rate * min((index + 1) / warmup, 1 - index / len(batches))
-            metrics = trainer.step([[replace(example, supervised_weight=weight) for example in batch]], rate)
-            if metrics["skipped_updates"]:
-                raise DivergenceError("the warm start's gradient is not finite; lower warm_start.learning_rate")
-            bar.set_postfix(loss=f"{metrics['loss']:.3f}", refresh=False)
+    weight = len(batches) / sum(example.loss_tokens for example in examples)
+    return [[replace(example, supervised_weight=weight) for example in batch] for batch in batches]

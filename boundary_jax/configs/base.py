@@ -1,4 +1,4 @@
-"""Every field and its default, and the variants that methods share. docs/configuration.md explains them."""
+"""This module turns the schema into a `ConfigDict`, and holds the variants that all methods share."""
 
 import dataclasses
 import inspect
@@ -10,8 +10,8 @@ from ml_collections.config_dict import placeholder
 
 from boundary_jax.errors import InputError
 from boundary_jax.rewards.method import Method
+from boundary_jax.schema import FIELDS, Schema
 
-START = "start"  # As `frozen.model`, the run's own model before RL.
 BACKBONES = {
     "qwen2.5-3b": "Qwen/Qwen2.5-3B-Instruct",
     "qwen2.5-7b": "Qwen/Qwen2.5-7B-Instruct",
@@ -26,90 +26,12 @@ _USERS_FIELDS: dict[str, set[str]] = {}  # For each `method.path`, the fields th
 
 
 def defaults() -> ConfigDict:
-    return ConfigDict(
-        {
-            "seed": 0,
-            "steps": 100,
-            "token_budget": placeholder(int),
-            "model": {
-                "name": placeholder(str),
-                "dtype": "auto",
-                "remat": True,
-                "fused_attention": True,
-                "lora_rank": 0,
-                "lora_scale": 1.0,
-            },
-            "data": {"train": (), "eval": (), "test": (), "questions_per_step": 64},
-            "prompt": {
-                "protocol": "boxed",
-                "search": "boxed",
-                "no_search": "boxed_no_search",
-                "thinking": True,
-            },
-            "retrieval": {
-                "corpus": placeholder(str),
-                "index": placeholder(str),
-                "encoder": placeholder(str),
-                "url": placeholder(str),
-                "tool": placeholder(str),
-                "top_k": 3,
-                "max_tokens": 1024,
-            },
-            "world": {"seed": placeholder(int)},
-            "rollout": {
-                "engine": "jax",
-                "temperature": 1.0,
-                "max_searches": 3,
-                "max_prompt_tokens": 1536,
-                "max_response_tokens": 8192,
-                "max_turn_tokens": placeholder(int),
-                "concurrency": 32,
-                "cache_dtype": "bfloat16",
-                "urls": (),
-                "weights_folder": placeholder(str),
-                "server_wait": 900.0,
-                "max_logprob_gap": 0.3,
-                "overlap": False,
-            },
-            "method": {},
-            "frozen": {"model": placeholder(str)},
-            "dapo": {"rounds": 1, "overlong_share": 0.0},
-            "loss": {
-                "clip_low": 0.2,
-                "clip_high": 0.2,
-                "dual_clip": 0.0,
-                "kl": 0.0,
-                "entropy": 0.0,
-                "importance_cap": 2.0,
-                "aggregation": "token",
-                "ratio": "token",
-                "clip_keeps_gradient": False,
-                "entropy_advantage": 0.0,
-                "dpo_beta": 0.0,
-                "flat_share": 1.0,
-            },
-            "optimizer": {
-                "learning_rate": 1e-6,
-                "warmup_steps": 0,
-                "beta1": 0.9,
-                "beta2": 0.999,
-                "weight_decay": 0.01,
-                "max_grad_norm": 1.0,
-            },
-            "batching": {
-                "questions_per_update": placeholder(int),
-                "row_tokens": placeholder(int),
-                "rows_per_device": 1,
-                "head_chunk": 256,
-            },
-            "mesh": {"data": 1, "fsdp": -1, "tensor": 1},
-            "warm_start": {"demonstrations": 0, "batch_tokens": 640, "learning_rate": 1e-3, "seed": 0},
-            "validation": {"every": 20, "held_out": 300},
-            "eval": {"temperature": 0.0, "top_p": 1.0, "top_k": 0, "repetition_penalty": 1.0},
-            "checkpoint": {"every": 20, "keep": 2, "keep_rollouts": 1000},
-            "wandb": {"project": placeholder(str)},
-        }
-    )
+    def typed(path: str, value: object) -> object:
+        if isinstance(value, dict):
+            return {name: typed(f"{path}.{name}".lstrip("."), item) for name, item in value.items()}
+        return placeholder(FIELDS[path][0]) if value is None else value
+
+    return ConfigDict(typed("", dataclasses.asdict(Schema()) | {"method": {}}))
 
 
 def method_section(method: type[Method]) -> ConfigDict:

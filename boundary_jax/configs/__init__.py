@@ -1,0 +1,1 @@
+"""Each method has one config, which is a few lines over `base`."""

@@ -1,0 +1,109 @@
+"""The retriever, the rollout servers and the judge share one HTTP client and one retry policy."""
+
+import logging
+import math
+import os
+import re
+import time
+import urllib.parse
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import tenacity
+import urllib3
+
+from boundary_jax.errors import InputError, Refused, ServiceError, Unavailable
+from boundary_jax.urls import HIDDEN
+
+T = TypeVar("T")
+
+PATIENCE = 60.0
+_BACKOFF = tenacity.wait_exponential(0.25, max=8)
+_CONNECT_SECONDS, _SECONDS_BETWEEN_WARNINGS = 10, 30
+
+log = logging.getLogger(__name__)
+
+
+class Retries:
+    """A call is made again, ever more slowly, until its waits add up to `patience` seconds. It has no fallback."""
+
+    def __init__(self, name: str, patience: float = PATIENCE) -> None:
+        self.count, self._name, self._patience, self._warned = 0, name, patience, -math.inf
+
+    def call(self, attempt: Callable[[], T], timeout: float = math.inf, cancelled: Callable[[], bool] = bool) -> T:
+        """Attempts that each run into their `timeout` are given up after about three."""
+
+        def stop(state: Any) -> bool:
+            too_slow = state.seconds_since_start > 2 * timeout + self._patience
+            return cancelled() or state.idle_for > self._patience or too_slow
+
+        def wait(state: Any) -> float:
+            return max(_BACKOFF(state), min(state.outcome.exception().retry_after, self._patience))
+
+        retry = tenacity.retry_if_exception_type(Unavailable)
+        try:
+            return tenacity.Retrying(retry=retry, wait=wait, stop=stop, before_sleep=self._note)(attempt)
+        except tenacity.RetryError as end:
+            tries, error = end.last_attempt.attempt_number, end.last_attempt.exception()
+            raise ServiceError(f"{self._name} stayed unavailable through {tries} tries: {error}") from error
+
+    def _note(self, state: Any) -> None:
+        self.count += 1
+        if time.monotonic() - self._warned > _SECONDS_BETWEEN_WARNINGS:
+            self._warned = time.monotonic()
+            log.warning("Trying %s again, for up to %g s: %s", self._name, self._patience, state.outcome.exception())
+
+
+def parse_url(url: str, usage: str, may_have_query: bool = False) -> urllib3.util.Url:
+    """Refuses a URL with `usage`, which must not repeat it, since it may hold a key."""
+    try:
+        address = urllib3.util.parse_url(url)
+    except ValueError:
+        raise InputError(usage) from None
+    if (
+        address.scheme not in ("http", "https")
+        or not address.host
+        or address.auth
+        or bool(address.query) > may_have_query
+    ):
+        raise InputError(usage)
+    return address
+
+
+class Endpoint:
+    """It exchanges JSON with a server, and keeps the keys of its URL and of `key_variable` out of every message."""
+
+    def __init__(self, name: str, url: str, key_variable: str = "", connections: int = 1) -> None:
+        self.name, self._url, self._key_variable = name, url, key_variable
+        key = os.environ.get(key_variable, "").strip()
+        values = [pair.partition("=")[2] or pair for pair in url.partition("?")[2].split("&")]
+        self._keys = set(filter(None, [key, *values, *map(urllib.parse.unquote_plus, values)]))
+        headers = {"Authorization": f"Bearer {key}"} if key else None
+        self._pool = urllib3.PoolManager(headers=headers, maxsize=connections, retries=False)
+
+    def call(self, route: str, body: dict[str, Any] | None, seconds: float) -> Any:
+        """Makes one attempt. It raises `Unavailable` if another may succeed, and otherwise `Refused`."""
+        timeout = urllib3.Timeout(connect=min(_CONNECT_SECONDS, seconds), read=seconds)
+        try:
+            reply = self._pool.request("GET" if body is None else "POST", self._url + route, json=body, timeout=timeout)
+        except urllib3.exceptions.HTTPError as error:
+            raise Unavailable(self.without_keys(f"{route} {error}".strip())) from None
+        said = f"{route} status {reply.status}: {self.without_keys(reply.data[:8192].decode(errors='replace')):.300}"
+        if reply.status >= 500 or reply.status in (408, 429):
+            asked = reply.headers.get("Retry-After", "")
+            raise Unavailable(said.strip(), float(asked) if asked.isdecimal() else 0)
+        if reply.status != 200:
+            advice = f". Set ${self._key_variable} to its API key" * bool(
+                self._key_variable and reply.status in (401, 403)
+            )
+            raise Refused(f"{self.name} refused a request, with {said.strip()}{advice}")
+        try:
+            return reply.json() if reply.data else None
+        except (ValueError, RecursionError):
+            raise Unavailable(f"the reply is not JSON, with {said.strip()}") from None
+
+    def without_keys(self, text: str) -> str:
+        """A server's complaint may repeat what it was sent."""
+        for key in self._keys:
+            text = re.sub(rf"(?<![^\W_]){re.escape(key)}(?![^\W_])", HIDDEN, text)
+        return text
