@@ -22,6 +22,6 @@ fi
 
 "$venv/bin/ruff" check .
 "$venv/bin/ruff" format --check .
-"$venv/bin/lint-imports"
+"$venv/bin/lint-imports" --no-cache
 "$venv/bin/mypy"
 OMP_NUM_THREADS=1 "$venv/bin/python" -m pytest --numprocesses=2 --dist=loadfile "${selection[@]}" "$@"

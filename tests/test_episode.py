@@ -70,7 +70,7 @@ def scripted(env, turns, text="The big cat is red.", **options):
 
 
 def play(agent, question=QUESTION, search=True):
-    return agent.run([Task(question, search, (0,))], GREEDY)[0]
+    return agent.run([Task(question, "search" if search else "no_search", (0,))], GREEDY)[0]
 
 
 def scored_tokens(trajectory):

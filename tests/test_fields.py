@@ -236,7 +236,7 @@ def test_the_fields_of_a_rollout_server(tmp_path):
             resolve(quick_config({f"rollout.{name}": value for name, value in changes.items()})), None
         )
         assert list(tmp_path.glob("*/0/model.safetensors"))
-        agent.run([Task(Question("q", "why", ()), True, (0,))], GREEDY)
+        agent.run([Task(Question("q", "why", ()), "search", (0,))], GREEDY)
 
     with test_snapshots.stand_in(lambda: [-1000]) as (url, _):
         with pytest.raises(ServiceError, match=r"above rollout\.max_logprob_gap"):

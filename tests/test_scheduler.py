@@ -53,7 +53,7 @@ def test_a_failure_ends_only_its_own_rollout(qwen3, monkeypatch):
     assert (finished[0].outcome.answer, finished[1], type(finished[2])) == ("red", down, InputError)
 
     monkeypatch.setattr(agent.retriever, "search", lambda *_: 1 / 0)
-    searching, recalling = (scheduler.add(Task(QUESTION, search, (0,)), GREEDY) for search in (True, False))
+    searching, recalling = (scheduler.add(Task(QUESTION, search, (0,)), GREEDY) for search in ("search", "no_search"))
     finished = drain(scheduler)
     assert (type(finished[searching]), type(finished[recalling])) == (ZeroDivisionError, Trajectory)
 

@@ -19,7 +19,7 @@ import pytest
 from boundary_jax.errors import InputError, ServiceError
 from boundary_jax.retrieval import server
 from boundary_jax.retrieval.bm25 import Bm25
-from boundary_jax.retrieval.client import RemoteRetriever, ServiceError
+from boundary_jax.retrieval.client import RemoteRetriever
 from boundary_jax.retrieval.index_folder import build_index
 from boundary_jax.trajectory import Passage
 from tests.test_retrieval import CATS, DOGS, OWLS, opened, write_corpus

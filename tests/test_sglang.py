@@ -69,10 +69,10 @@ def model_of(folder):
 def engine_for(folder, *urls, wait=5.0, context=256, weights_folder=None):
     (spec, start), tokenizer = model_of(folder), Tokenizer(folder)
     servers, snapshots = (
-        [Server(url, context, 8, 0.3) for url in urls],
+        [Server(url, context, 8, 0.3, wait) for url in urls],
         Snapshots(spec, tokenizer, folder, weights_folder),
     )
-    engine = SglangEngine(servers, snapshots, tokenizer.end_tokens, 8, wait)
+    engine = SglangEngine(servers, snapshots, tokenizer.end_tokens, 8)
     engine.load(start, 0)
     return engine
 

@@ -10,6 +10,7 @@ from boundary_jax.rewards import baselines, rft
 from boundary_jax.rewards.akbe import Akbe
 from boundary_jax.rewards.grpo import Grpo
 from boundary_jax.rewards.method import Method
+from boundary_jax.schema import START
 
 GetConfig = Callable[..., ConfigDict]
 
@@ -17,7 +18,7 @@ GetConfig = Callable[..., ConfigDict]
 DAPO = {"loss.clip_high": 0.28, "dapo.rounds": 2, "dapo.overlong_share": 0.323}
 GSPO = {"loss.ratio": "sequence", "loss.aggregation": "sequence", "loss.clip_low": 3e-4, "loss.clip_high": 4e-4}
 AEPO = {"loss.entropy_advantage": 0.2, "loss.clip_keeps_gradient": True}
-_FROM_START = {"frozen.model": base.START}
+_FROM_START = {"frozen.model": START}
 
 
 def _like(paper: GetConfig, method: type[Method] | None = None, changes: Mapping[str, Any] | None = None) -> GetConfig:
