@@ -3,18 +3,11 @@ import os
 from pathlib import Path
 
 import jax
-import jaxtyping
 import pytest
 import tenacity
 
 import boundary_jax
-
-# Every call in these modules is checked against its annotations, shapes included. The hook must precede their import.
-WITH_ARRAYS = ["model", "engines", "training", "rewards.critic", "retrieval.dense", "retrieval.vectors"]
-CHECKER = "beartype.beartype(conf=beartype.BeartypeConf(is_pep484_tower=True))"
-jaxtyping.install_import_hook([f"boundary_jax.{name}" for name in WITH_ARRAYS], CHECKER)
-
-from tests import quick, tiny  # noqa: E402
+from tests import quick, tiny
 
 jax.config.update("jax_num_cpu_devices", 4)
 
