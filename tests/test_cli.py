@@ -8,9 +8,25 @@ from boundary_jax.cli import train
 from boundary_jax.cli.arguments import parse_config
 from boundary_jax.cli.main import run
 from boundary_jax.config import load_config, make_method
+from boundary_jax.errors import InputError
 from boundary_jax.runs import experiment
 from boundary_jax.runs.settings import resolve
 from tests import tiny
+
+RULED = """
+import dataclasses
+from boundary_jax.configs import grpo
+from boundary_jax.rewards.grpo import Grpo
+from boundary_jax.rules import Count
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Mine(Grpo):
+    limit: Count | None = 3
+    bias: float = 0.0
+
+def get_config():
+    return grpo.get_config("small", Mine)
+"""
 
 
 def config_from(*arguments):
@@ -45,6 +61,14 @@ def test_packaged_configs(method):
         assert (config.warm_start.demonstrations > 0) == (variant == ":small")
     assert config.loss.kl == config.loss.entropy == 0
     assert config.method.get("switch_step", 0) < config.steps
+
+
+def test_a_users_field_may_have_rules_beside_it(tmp_path):
+    (tmp_path / "mine.py").write_text(RULED)
+    flags = [f"--config={tmp_path / 'mine.py'}", "--config.method.limit=None", "--config.method.bias=-1"]
+    assert (make_method(config_from(*flags)).limit, make_method(config_from(*flags)).bias) == (None, -1)
+    with pytest.raises(InputError, match=r"method\.limit must be above 0, got 0"):
+        make_method(config_from(flags[0], "--config.method.limit=0"))
 
 
 def test_optional_fields_and_lists_can_be_unset():
@@ -85,6 +109,7 @@ def test_a_config_file_with_a_variant(request):
         ("--config.prompt.protocol=plain", 1, "not written for the plain protocol"),
         ("--config.prompt.search=mine.txt", 1, "prompt 'mine.txt' is not a file"),
         ("--config.optimizer.learning_rate=-1", 1, "must be at least 0"),
+        ("--config.method.patience=0", 1, "method.patience must be above 0"),
         ("--config.mesh.tensor=5", 1, "does not fit 4 device(s)"),
         ("--config=bapo:huge", 1, "unknown variant 'huge'"),
         ("--config=bapoo", 1, "config 'bapoo' is not a Python file"),

@@ -85,9 +85,9 @@ def play(method, seed, steps=4, stage=1):
             lambda wanted: [rollout(q, d.variant == "search") for q, d in wanted], method, questions, state
         )
         groups += [
-            Group(n, question, search, tuple(rollout(question, search) for _ in range(size)), frozen=True)
+            Group(n, question, variant, tuple(rollout(question, variant == "search") for _ in range(size)), frozen=True)
             for n, question in enumerate(questions)
-            for search, size in method.frozen_sizes().items()
+            for variant, size in method.frozen_sizes().items()
         ]
         yield groups, checked_signal(method, groups, state, random.Random(step))
         state = method.observe(method.remember(state, groups), step, score=0.5)

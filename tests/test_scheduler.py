@@ -142,7 +142,7 @@ def test_branches_share_their_prefix_in_the_cache_the_rows_and_the_loss(trained,
 
 
 def test_a_method_can_give_each_span_its_own_advantage(qwen3):
-    rollout = play(scripted(tiny.environment(qwen3), [SEARCH, ANSWER]))
+    rollout = replace(play(scripted(tiny.environment(qwen3), [SEARCH, ANSWER])), greedy=False)
     searching, _, answering = rollout.spans
     signal = Signal([1.0], span_advantages={searching: 0.5, answering: -2.0})
     ((example,),) = minibatches([Group(0, QUESTION, True, (rollout,))], [signal], 1, LossSettings(), None)

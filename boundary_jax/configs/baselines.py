@@ -5,7 +5,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from boundary_jax.configs import akbe, bapo, base, grpo, saas
+from boundary_jax.configs import akbe, bapo, grpo, saas
 from boundary_jax.rewards import baselines, rft
 from boundary_jax.rewards.akbe import Akbe
 from boundary_jax.rewards.grpo import Grpo
