@@ -1,1 +1,1 @@
-"""Question and corpus readers."""
+"""This package reads datasets of questions, and corpora of passages."""

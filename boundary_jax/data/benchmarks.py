@@ -1,4 +1,4 @@
-"""The benchmarks that have short names, which are the papers' seven and SciQ, and their splits."""
+"""This module gives short names and splits to the papers' seven benchmarks and to SciQ."""
 
 import functools
 import re
@@ -26,13 +26,13 @@ _SPELLINGS = {name: name for name in _SPLITS} | {
 
 
 def benchmark_named(name: str) -> str | None:
-    """`2wikimultihopqa` for `2Wiki`."""
+    """Returns a benchmark's standard name, such as `2wikimultihopqa` for `2Wiki`."""
     return _SPELLINGS.get(re.sub(r"[ _-]", "", name.lower()))
 
 
 @functools.lru_cache(maxsize=1024)
 def benchmark_in(path: str) -> str | None:
-    """The one benchmark that the last part of a path mentions: `hotpotqa` for `sets/hotpot_qa_500.jsonl`."""
+    """Returns the one benchmark that the last part of a path mentions: `hotpotqa` for `sets/hotpot_qa_500.jsonl`."""
     words = re.findall(r"[^\W_]+", path.rpartition("/")[2])
     found = set(filter(None, map(benchmark_named, [*words, *map(str.__add__, words, words[1:])])))
     return found.pop() if len(found) == 1 else None

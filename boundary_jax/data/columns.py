@@ -1,4 +1,4 @@
-"""Which fields a reader looks for, and what the user has said about them."""
+"""This module says which columns a reader looks for, by their usual names or by the user's choice."""
 
 import functools
 import re
@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 
 @functools.lru_cache(maxsize=4096)
 def key_of(name: str) -> str:
-    """One spelling for `Question ID`, `QuestionId` and `question_id`."""
+    """Returns one spelling for `Question ID`, `QuestionId` and `question_id`."""
     return re.sub(r"[\s_:?-]", "", name).casefold()
 
 
 def clean(text: str) -> str:
-    """Text with its accents composed, so that equal words compare equal."""
+    """Returns the text stripped and with its accents composed, so that equal words compare equal."""
     return unicodedata.normalize("NFC", text).strip()
 
 
@@ -24,9 +24,9 @@ def listed(names: Iterable[str]) -> str:
 
 @dataclass(frozen=True)
 class Columns:
-    aliases: Mapping[str, tuple[str, ...]]  # The usual names of each role.
-    required: tuple[str, ...]  # The first tells a row from an object that holds rows.
-    chosen: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # Names, or numbers from 1, by role.
+    aliases: Mapping[str, tuple[str, ...]]  # These are the usual names of each role, such as question or answer.
+    required: tuple[str, ...]  # The first of these roles tells a row from an object that holds rows.
+    chosen: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # The user gave these names, or numbers from 1.
 
     def names(self, role: str) -> tuple[str, ...]:
         return self.chosen.get(role) or self.aliases[role]
@@ -35,5 +35,5 @@ class Columns:
         keys = set(map(key_of, names))
         return {role for role in self.aliases if not keys.isdisjoint(map(key_of, self.names(role)))}
 
-    def make_a_row(self, names: Iterable[str]) -> bool:
+    def is_row(self, names: Iterable[str]) -> bool:
         return self.required[0] in self.roles_in(names)

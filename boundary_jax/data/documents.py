@@ -1,4 +1,4 @@
-"""Text and Markdown files, split into passages of the length that wiki-18 has."""
+"""This module chunks text and Markdown files into passages of the length that wiki-18 has."""
 
 import itertools
 import re
@@ -10,7 +10,7 @@ from boundary_jax.trajectory import Passage
 
 PASSAGE_WORDS = 100
 
-_UNSPACED = "\u0e00-\u0e7f\u3000-\u30ff\u3400-\u9fff\uff00-\uffef"  # Thai, Japanese and Chinese: a character each.
+_UNSPACED = "\u0e00-\u0e7f\u3000-\u30ff\u3400-\u9fff\uff00-\uffef"  # In Thai and CJK, a character is a word.
 _WORD = re.compile(rf"(?:[{_UNSPACED}]|[^\s{_UNSPACED}]{{1,100}})\s*")
 _SENTENCE_END = re.compile("[.!?\u3002\uff01\uff1f][\"')\u201d]*\\s*$|\n\n")
 _HEADING = re.compile(r"#{1,6}\s")
@@ -20,7 +20,7 @@ _TITLE_LINES = 20
 
 
 def document_passages(name: str, lines: Iterator[str]) -> Iterator[Passage]:
-    """A passage ends before a heading or, when full, after a sentence. All carry the document's title."""
+    """Yields passages under the document's title. Each ends before a heading or, when full, after a sentence."""
     is_markdown = suffix_of(name) in (".md", ".markdown")
     head = list(itertools.islice(lines, _TITLE_LINES))
     title = clean((is_markdown and _title_in(head)) or uncompressed(name).stem)
@@ -48,7 +48,7 @@ def document_passages(name: str, lines: Iterator[str]) -> Iterator[Passage]:
 
 
 def _title_in(lines: Sequence[str]) -> str | None:
-    """From the front matter or the first top heading."""
+    """Returns the title in the front matter or the first top-level heading."""
     prose = itertools.takewhile(lambda line: not _FENCE.match(line), lines)
     return next((found["title"] for found in map(_TITLE.fullmatch, prose) if found), None)
 

@@ -1,4 +1,4 @@
-"""One row as a question. Every layout is read through the same table of field aliases."""
+"""This module reads one row as a question. Every layout goes through the same table of field aliases."""
 
 import ast
 import json
@@ -15,7 +15,7 @@ from boundary_jax.data.jsonl import DECODER
 from boundary_jax.data.tables import TableRow
 from boundary_jax.errors import InputError
 
-# In order of preference. Fields of one rank must agree. A dot goes into an object.
+# The names are ranked by preference. Fields of one rank must agree. A dot goes into an object.
 _QUESTIONS = (("question", "questions", "question_text", "query", "problem", "q"), ("extra_info.question",))
 _PROMPTS = (("prompt", "messages"), ("input",))
 _ANSWERS = (
@@ -47,10 +47,10 @@ ALIASES = {"question": sum(_QUESTIONS + _PROMPTS, ()), "answer": sum(_ANSWERS, (
 
 
 class Fields:
-    """A row's fields under any spelling of their names. `chosen` holds the user's columns, by role."""
+    """It finds a row's fields under any spelling of their names. `chosen` holds the user's columns, by role."""
 
-    def __init__(self, record: Mapping[str, Any], place: str, chosen: Mapping[str, tuple[str, ...]]) -> None:
-        self._record, self._place, self._chosen = record, place, chosen
+    def __init__(self, record: Mapping[str, Any], where: str, chosen: Mapping[str, tuple[str, ...]]) -> None:
+        self._record, self._where, self._chosen = record, where, chosen
         self._by_key: dict[str, list[tuple[str, Any]]] = {}
         inner = [(f"{name}.{key}", v[key]) for name, v in record.items() if isinstance(v, dict) for key in v]
         for name, value in [*record.items(), *inner]:
@@ -58,7 +58,7 @@ class Fields:
                 self._by_key.setdefault(key_of(name), []).append((name, value))
 
     def question(self) -> tuple[str, str | None]:
-        """The result is the text and, if that is a prompt which may hold instructions, the name of its field."""
+        """Returns the text and, if that is a prompt which may hold instructions, the name of its field."""
         for rank in [self._chosen["question"]] if "question" in self._chosen else _QUESTIONS + _PROMPTS:
             found = {name: text for name, value in self._find(rank) if (text := self._question_in(name, value))[0]}
             if len({text for text, _ in found.values()}) > 1:
@@ -68,7 +68,7 @@ class Fields:
         raise self._missing("question", "question")
 
     def golds(self) -> tuple[str, ...]:
-        """These are the answers and then their aliases, or none if the row is marked unanswerable."""
+        """Returns the gold answers and then their aliases, or none if the row is marked unanswerable."""
         if self._is_unanswerable():
             return ()
         ranks = [self._chosen["answer"]] if "answer" in self._chosen else _ANSWERS
@@ -90,7 +90,7 @@ class Fields:
         return next(filter(None, (_text(value) for _, value in found)), None)
 
     def benchmark(self) -> str | None:
-        """What the row says of its benchmark. BAPO's files say it only in a path."""
+        """Returns the benchmark that the row names. BAPO's files name it only in a path."""
         if stated := next(filter(None, (_text(value) for _, value in self._find(["benchmark"]))), None):
             return benchmark_named(stated) or stated
         known = (benchmark_in(value) for _, value in self._find(_BENCHMARKS) if isinstance(value, str))
@@ -110,13 +110,13 @@ class Fields:
     def _missing(self, role: str, what: str) -> InputError:
         if empty := self._find(self._chosen.get(role, ALIASES[role])):
             advice = "; mark a question that has none with unanswerable: true" if role == "answer" else ""
-            return InputError(f"{self._place}: no {what}; {empty[0][0]} is empty{advice}")
+            return InputError(f"{self._where}: no {what}; {empty[0][0]} is empty{advice}")
         return self._unclear(role, f"no {what} under {'+'.join(self._chosen.get(role, [role]))}")
 
     def _unclear(self, role: str, cause: str) -> InputError:
         names = listed(name for name, value in self._record.items() if value is not None)
         advice = f"To use one of these, add #{role}=NAME to the file's name"
-        return InputError(f"{self._place}: {cause}; the row has {names}. {advice}")
+        return InputError(f"{self._where}: {cause}; the row has {names}. {advice}")
 
     def _refuse_doubt(self, name: str, value: Any, gold: str) -> None:
         others = set(map(key_of, self._record)) - set(map(key_of, (*ALIASES["question"], *_IDS, *_BENCHMARKS, name)))
@@ -137,11 +137,11 @@ class Fields:
                 raise self._unclear("question", f"{name} has {len(turns)} user turns, so give the question a field")
             value, is_prompt = turns[0], True
         if not isinstance(value, str):
-            raise InputError(f"{self._place}: no question; {name} must be text, got {value!r:.60}")
+            raise InputError(f"{self._where}: no question; {name} must be text, got {value!r:.60}")
         return clean(value), name if is_prompt or (TAGS.search(value) and "Question:" in value) else None
 
     def _answers_in(self, name: str, value: Any) -> list[str]:
-        """Text is one answer, unless it is a table's cell or its field's name says that it holds several."""
+        """Returns a field's answers. Text is one answer, unless it is a table's cell or the field's name is plural."""
         is_plural, is_cell = _PLURAL.search(key_of(name)), isinstance(self._record, TableRow)
         if isinstance(value, str):
             is_numbers = _NUMBERS.fullmatch(value)
@@ -163,11 +163,11 @@ class Fields:
             elif isinstance(item, str | int | float | None) and not isinstance(item, bool):
                 answers += [answer.strip() for answer in _text(item).split(_SPLIT)]
             else:
-                raise InputError(f"{self._place}: gold answers must be text or a list of texts, got {value!r:.60}")
+                raise InputError(f"{self._where}: gold answers must be text or a list of texts, got {value!r:.60}")
         return [answer for answer in answers if answer not in ("", "<unk>")]  # TriviaQA's test set hides them so.
 
     def _titles_in(self, name: str, value: Any) -> Iterator[str]:
-        """Titles come alone, first in pairs, or in objects, and those one per item or as parallel lists."""
+        """Yields titles. They come alone, first in pairs, or in objects, which are one per item or parallel lists."""
         value = self._parsed(value)
         for item in value if isinstance(value, list) else [value]:
             if isinstance(item, dict):
@@ -183,13 +183,13 @@ class Fields:
             for name, value in self._find([mark, f"metadata.{mark}"]):
                 word = str(value).strip().lower()
                 if word not in (*_TRUTH, "", "nan"):
-                    raise InputError(f"{self._place}: {name} must be true or false, got {value!r:.60}")
+                    raise InputError(f"{self._where}: {name} must be true or false, got {value!r:.60}")
                 if _TRUTH.get(word) == meaning:
                     return True
         return False
 
     def _parsed(self, value: Any) -> Any:
-        """Tables hold lists and objects as text, written by JSON, Python or NumPy."""
+        """Parses a list or an object that a table holds as text, as written by JSON, Python or NumPy."""
         if not isinstance(value, str) or not _LIST_OR_OBJECT.match(value):
             return value
         with suppress(ValueError, SyntaxError, TypeError, RecursionError):
@@ -199,21 +199,21 @@ class Fields:
             if re.fullmatch(r"\s*\[[\s,]*\]\s*", _QUOTED.sub("", value)):
                 return _valid([ast.literal_eval(text) for text in _QUOTED.findall(value)])
             return _valid(ast.literal_eval(value.strip()))
-        raise InputError(f"{self._place}: {value!r:.60} begins like a list or an object, but is not a valid one")
+        raise InputError(f"{self._where}: {value!r:.60} begins like a list or an object, but is not a valid one")
 
 
-def golds_of(record: Mapping[str, Any], place: str) -> tuple[str, ...]:
-    with reading(place):
-        return Fields(record, place, {}).golds()
+def golds_of(record: Mapping[str, Any], where: str) -> tuple[str, ...]:
+    with reading(where):
+        return Fields(record, where, {}).golds()
 
 
 def _valid(value: Any) -> Any:
-    json.dumps(value, ensure_ascii=False).encode()  # Raises on half a surrogate pair, and on sets or bytes.
+    json.dumps(value, ensure_ascii=False).encode()  # This raises on half a surrogate pair, and on sets or bytes.
     return value
 
 
 def _text(value: object) -> str:
-    """pandas writes a missing value as NaN, and the whole numbers beside it as 1969.0."""
+    """Returns a value as text. pandas writes a missing value as NaN, and the whole numbers beside it as 1969.0."""
     if isinstance(value, float):
         value = "" if value != value else getattr(value, "written", str(value)).removesuffix(".0")
     return clean(str(value)) if isinstance(value, str | int | float) else ""

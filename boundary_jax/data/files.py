@@ -1,4 +1,4 @@
-"""Files as streams of lines, whatever compression or archive they come in."""
+"""This module reads files as streams of lines, whatever compression or archive they come in."""
 
 import bz2
 import gzip
@@ -16,7 +16,7 @@ from typing import IO, Any
 
 from boundary_jax.errors import InputError
 
-MAX_ROW = 64 << 20  # Characters. A question that carries whole web pages as its evidence takes a few million.
+MAX_ROW = 64 << 20  # This counts characters. A question with whole web pages as its evidence takes a few million.
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 TABLE_SUFFIXES = (".csv", ".tsv")
 RECORD_SUFFIXES = (*JSON_SUFFIXES, *TABLE_SUFFIXES, ".parquet", ".tar", ".tgz", ".zip")
@@ -35,7 +35,7 @@ def uncompressed(name: str | PurePath) -> PurePath:
 
 
 def suffix_of(name: str | PurePath) -> str:
-    """`.jsonl` for `nq.JSONL.gz`."""
+    """Returns the suffix under any compression, such as `.jsonl` for `nq.JSONL.gz`."""
     return uncompressed(name).suffix.lower()
 
 
@@ -48,13 +48,13 @@ def report_left_out(holder: object, names: Sequence[str]) -> None:
         log.warning("%s: leaving out %d other file(s): %s", holder, len(names), ", ".join(names[:5]))
 
 
-def too_large(place: str) -> InputError:
-    return InputError(f"{place}: the row is over the limit of {MAX_ROW:,} characters")
+def too_large(where: str) -> InputError:
+    return InputError(f"{where}: the row is over the limit of {MAX_ROW:,} characters")
 
 
 @contextmanager
 def reading(name: object) -> Iterator[None]:
-    """Names the file in what the system and the decompressors raise."""
+    """Turns errors of the system and the decompressors into an `InputError` that names the file."""
     try:
         yield
     except READ_ERRORS as error:
@@ -78,7 +78,7 @@ _DECOMPRESSORS: dict[bytes, Callable[[IO[bytes]], Any]] = {
 
 
 def decompressed(file: Any) -> io.BufferedReader:
-    """`file` is open for bytes, and stays the caller's to close."""
+    """Returns the decompressed stream of a binary file, which stays the caller's to close."""
     opener = next((opener for magic, opener in _DECOMPRESSORS.items() if file.peek().startswith(magic)), None)
     return io.BufferedReader(opener(file) if opener else file, _BUFFER)
 
@@ -90,7 +90,7 @@ def members(path: Path, suffixes: Sequence[str]) -> Iterator[tuple[str, io.Buffe
     with reading(path), path.open("rb") as file:
         stream = decompressed(file)
         head = stream.peek()
-        # By content, since wiki-18 is a tar that is named .jsonl.gz.
+        # The content decides, since wiki-18 is a tar that is named .jsonl.gz.
         if head[257:262] == b"ustar":
             entries = _tar_entries(stream)
         elif head.startswith(b"PK\x03\x04"):
@@ -123,7 +123,7 @@ def _zip_entries(stream: IO[bytes]) -> Iterator[tuple[str, IO[bytes]]]:
 
 
 def lines_of(name: str, stream: IO[bytes]) -> Iterator[str]:
-    """A line over the limit comes in pieces, the first of them longer than MAX_ROW."""
+    """Yields the lines. One over the limit comes in pieces, the first of them longer than MAX_ROW."""
     number, blanks = 1, 0
     with reading(name), io.TextIOWrapper(stream, encoding="utf-8-sig") as text:
         try:

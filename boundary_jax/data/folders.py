@@ -1,4 +1,4 @@
-"""Which files of a folder, local or on the hub, are the data."""
+"""This module chooses the data files and the split in a folder, whether local or on the hub."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -18,7 +18,7 @@ _ABOUT = ("readme", "license", "licence", "dataset_info", "dataset_infos")
 
 
 def choose_split(holder: str, splits: Collection[str], use: str, split: str | None) -> str:
-    """The split that was asked for, or else the one that suits the use. Tests take `train` only if it is alone."""
+    """Returns the split that was asked for, or else the one that suits the use. Tests take `train` only if alone."""
     if use == "test" and not split and set(splits) == {"train"}:
         return "train"
     for wanted in [split] if split else _PREFERENCES[use]:
@@ -29,7 +29,7 @@ def choose_split(holder: str, splits: Collection[str], use: str, split: str | No
 
 
 def choose_files(holder: str, names: Sequence[str], use: str, split: str | None) -> list[str]:
-    """`names` are relative to the folder. Files that are named for splits are not mixed."""
+    """Returns the data files among `names`, which are relative to the folder. Splits are not mixed."""
     names = sorted(name for name in names if not is_hidden(name))
     data = [name for name in names if PurePath(name).stem.lower() not in _ABOUT]
     chosen = [name for name in data if suffix_of(name) in RECORD_SUFFIXES]
@@ -51,7 +51,7 @@ def choose_files(holder: str, names: Sequence[str], use: str, split: str | None)
 
 
 def holds_queries(name: str) -> bool:
-    """A retrieval benchmark keeps its queries and their judgements beside its corpus."""
+    """Returns whether the file has queries or judgements, which a retrieval benchmark keeps beside its corpus."""
     return bool(re.search(r"(?:^|/)(?:\w+[-_.])?(?:queries|qrels|questions)(?![a-z])", name.lower()))
 
 

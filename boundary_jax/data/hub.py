@@ -1,4 +1,4 @@
-"""Files of data sets on the Hugging Face hub. Only data is fetched; a data set's script is never run."""
+"""This module downloads datasets from the Hugging Face hub. Only data is fetched; a dataset's script is never run."""
 
 import fnmatch
 import re

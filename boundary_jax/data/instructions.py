@@ -19,7 +19,7 @@ _CLOSING = re.compile(r"(?:[?!]\s|\w\w\.\s|\n)\s*\S+\s.+")
 
 
 def bare_questions(prompts: Sequence[str]) -> list[str]:
-    """What comes before the last `Question:` is cut only if all prompts share it, since else it may hold facts."""
+    """Extracts the questions. Text before the last `Question:` may hold facts, so is cut only if it never varies."""
     parts = [_LABELLED.fullmatch(prompt) for prompt in prompts]
     openings = {found[1] if found else "" for found in parts}
     has_orders = any(map(_ORDERS.search, openings))

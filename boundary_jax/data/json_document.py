@@ -1,4 +1,4 @@
-"""Rows of a JSON document, streamed with their lines. The benchmarks' own files put half a gigabyte on one line."""
+"""This module streams the rows of a JSON document, since the benchmarks' files put half a gigabyte on one line."""
 
 import json
 import re
@@ -21,22 +21,22 @@ def document_rows(name: str, lines: Iterator[str], columns: Columns) -> Iterator
     if cursor.peek() == "{":
         yield from _first_object(cursor, columns)
     while mark := cursor.peek():
-        yield from _array(cursor) if mark == "[" else [cursor.row(cursor.place)]
+        yield from _array(cursor) if mark == "[" else [cursor.row(cursor.where)]
 
 
 class _Cursor:
-    """A moving window on the text, from which the json module takes one value at a time."""
+    """A cursor is a moving window on the text, from which the json module takes one value at a time."""
 
     def __init__(self, name: str, lines: Iterator[str]) -> None:
         self._name, self._lines = name, lines
         self._text, self._at, self._line = "", 0, 1
 
     @property
-    def place(self) -> str:
+    def where(self) -> str:
         return f"{self._name}:{self._line}"
 
     def peek(self) -> str:
-        """The next character that is not a space, or nothing at the end."""
+        """Returns the next character that is not a space, or "" at the end."""
         while True:
             space = _SPACE.match(self._text, self._at)
             assert space
@@ -47,12 +47,12 @@ class _Cursor:
     def take(self, marks: str) -> str:
         mark = self.peek()
         if not mark or mark not in marks:
-            raise InputError(f"{self.place}: not valid JSON (expected {' or '.join(marks)}, got {mark or 'the end'})")
+            raise InputError(f"{self.where}: not valid JSON (expected {' or '.join(marks)}, got {mark or 'the end'})")
         self._at += 1
         return mark
 
     def value(self) -> tuple[Any, str]:
-        """The next value, and its text."""
+        """Returns the next value, and its text."""
         self.peek()
         while True:
             try:
@@ -63,17 +63,17 @@ class _Cursor:
                     continue
                 self._advance(min(error.pos, len(self._text.rstrip())))
                 near = self._text[self._at : self._at + 30].partition("\n")[0]
-                raise InputError(f"{self.place}: not valid JSON ({error.msg}, at {near!r})") from error
+                raise InputError(f"{self.where}: not valid JSON ({error.msg}, at {near!r})") from error
             except (ValueError, RecursionError) as error:
-                raise InputError(f"{self.place}: not valid JSON ({error})") from error
+                raise InputError(f"{self.where}: not valid JSON ({error})") from error
             if end - self._at > MAX_ROW:
-                raise too_large(self.place)
+                raise too_large(self.where)
             text = self._text[self._at : end]
             self._advance(end)
             return value, text
 
-    def row(self, place: str) -> Row:
-        return place, checked_record(*self.value(), place)
+    def row(self, where: str) -> Row:
+        return where, checked_record(*self.value(), where)
 
     def _advance(self, to: int) -> None:
         self._line += self._text.count("\n", self._at, to)
@@ -83,7 +83,7 @@ class _Cursor:
         """Doubles what is left of the window, so that a long value is parsed few times."""
         pieces = [self._text[self._at :]]
         if len(pieces[0]) > MAX_ROW:
-            raise too_large(self.place)
+            raise too_large(self.where)
         wanted = max(len(pieces[0]), _AHEAD)
         while wanted > 0 and (line := next(self._lines, "")):
             pieces.append(line)
@@ -98,20 +98,20 @@ def _array(cursor: _Cursor) -> Iterator[Row]:
     number = 0
     while cursor.peek() != "]":
         number += 1
-        yield cursor.row(f"{cursor.place} (row {number})")
+        yield cursor.row(f"{cursor.where} (row {number})")
         if cursor.peek() != "]":
             cursor.take(",]")
     cursor.take("]")
 
 
 def _first_object(cursor: _Cursor, columns: Columns) -> Iterator[Row]:
-    """Goes key by key, since the object may be the whole data set."""
-    place, record, texts, holder = cursor.place, dict[str, Any](), [], None
+    """Reads the first object key by key, since it may be the whole data set."""
+    where, record, texts, holder = cursor.where, dict[str, Any](), [], None
     cursor.take("{")
     while cursor.peek() != "}":
         key = str(cursor.value()[0])
         cursor.take(":")
-        if key_of(key) in _HOLDERS and cursor.peek() == "[" and not holder and not columns.make_a_row(record):
+        if key_of(key) in _HOLDERS and cursor.peek() == "[" and not holder and not columns.is_row(record):
             holder = key
             yield from _array(cursor)
         else:
@@ -121,6 +121,6 @@ def _first_object(cursor: _Cursor, columns: Columns) -> Iterator[Row]:
             cursor.take(",}")
     cursor.take("}")
     if not holder:
-        yield place, checked_record(record, "".join(texts), place)
-    elif columns.make_a_row(record) or any(key_of(key) in _HOLDERS for key in record):
-        raise InputError(f"{place}: cannot tell whether the rows are under {holder} or beside it; save them as a list")
+        yield where, checked_record(record, "".join(texts), where)
+    elif columns.is_row(record) or any(key_of(key) in _HOLDERS for key in record):
+        raise InputError(f"{where}: cannot tell whether the rows are under {holder} or beside it; save them as a list")

@@ -1,4 +1,4 @@
-"""JSON Lines files, read with line numbers and written whole or not at all."""
+"""This module reads JSON Lines files with line numbers, and writes files whole or not at all."""
 
 import json
 import re
@@ -9,7 +9,7 @@ from typing import Any
 from boundary_jax.data.files import MAX_ROW, decompressed, lines_of, reading, too_large
 from boundary_jax.errors import InputError
 
-Row = tuple[str, dict[str, Any]]  # Where a record is, as in "file:line", and the record.
+Row = tuple[str, dict[str, Any]]  # A row is a record's location, as in "file:line", and the record.
 
 
 class _Decimal(float):
@@ -23,16 +23,16 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def read_records(path: str | Path) -> Iterator[Row]:
-    """The rows of a plain or compressed file."""
+    """Yields the rows of a plain or compressed file."""
     with reading(path), Path(path).expanduser().open("rb") as file:
         yield from jsonl_rows(str(path), lines_of(str(path), decompressed(file)))
 
 
 def jsonl_rows(name: str, lines: Iterable[str]) -> Iterator[Row]:
     for number, line in enumerate(lines, start=1):
-        place = f"{name}:{number}"
+        where = f"{name}:{number}"
         if len(line) > MAX_ROW:
-            raise too_large(place)
+            raise too_large(where)
         if not (line := line.strip()):
             continue
         try:
@@ -40,16 +40,16 @@ def jsonl_rows(name: str, lines: Iterable[str]) -> Iterator[Row]:
             if end < len(line):
                 raise ValueError("more follows the first")
         except (ValueError, RecursionError) as error:
-            raise InputError(f"{place}: expected one JSON object per line ({getattr(error, 'msg', error)})") from error
-        yield place, checked_record(record, line, place)
+            raise InputError(f"{where}: expected one JSON object per line ({getattr(error, 'msg', error)})") from error
+        yield where, checked_record(record, line, where)
 
 
-def checked_record(value: object, text: str, place: str) -> dict[str, Any]:
-    """`value`, which was parsed from `text`, if it can be a row."""
+def checked_record(value: object, text: str, where: str) -> dict[str, Any]:
+    """Returns `value`, which was parsed from `text`, or raises if it cannot be a row."""
     if not isinstance(value, dict):
-        raise InputError(f"{place}: expected one JSON object per row, got a {type(value).__name__}")
+        raise InputError(f"{where}: expected one JSON object per row, got a {type(value).__name__}")
     if _ESCAPED_SURROGATE.search(text) and _SURROGATE.search(json.dumps(value, ensure_ascii=False)):
-        raise InputError(f"{place}: half of a surrogate pair, such as a cut emoji, is not valid text")
+        raise InputError(f"{where}: half of a surrogate pair, such as a cut emoji, is not valid text")
     return value
 
 

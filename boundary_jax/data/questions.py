@@ -1,4 +1,4 @@
-"""Questions from their sources, the validation split and the order in which training visits questions."""
+"""This module reads questions, splits off a validation set, and gives the shuffled batch of each training step."""
 
 import hashlib
 import logging
@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 
 
 def read_questions(source: str | Path, use: Use = "test") -> list[Question]:
-    """`use` chooses the split of a benchmark, a folder or a data set, unless the source names one."""
+    """Reads a source. `use` chooses the split of a benchmark, a folder or a data set, unless the source names one."""
     parsed = parse_source(source, use)
     given, chosen = clean(parsed.choices.get("name", "")), parsed.columns
     # The files in a repository are named for their splits, and the repository for the benchmark.
@@ -39,9 +39,9 @@ def read_questions(source: str | Path, use: Use = "test") -> list[Question]:
     questions, counts = list[Question](), Counter[str]()
     for name, rows in _parts(parsed):
         usual, prompts = benchmark_in(name) or repository or clean(name), {}
-        for place, record in rows:
-            with reading(place):
-                fields = Fields(record, place, chosen)
+        for where, record in rows:
+            with reading(where):
+                fields = Fields(record, where, chosen)
                 text, prompt_field = fields.question()
                 benchmark = benchmark_named(given) or given or fields.benchmark() or usual
                 identity = fields.id() or clean(f"{name}_{counts[name]}")
@@ -63,7 +63,7 @@ def read_questions(source: str | Path, use: Use = "test") -> list[Question]:
 
 
 def _parts(source: Source) -> Iterator[tuple[str, Iterator[Row]]]:
-    """Each file's name and rows."""
+    """Yields each file's name and rows."""
     if source.is_tfds:
         yield source_name(source.location), tfds_rows(source.location, source.use, source.choices.get("split"))
         return
@@ -74,7 +74,7 @@ def _parts(source: Source) -> Iterator[tuple[str, Iterator[Row]]]:
 
 
 def question_record(question: Question) -> dict[str, Any]:
-    """A row that reads back as the same question."""
+    """Returns a row that reads back as the same question."""
     known = {
         "benchmark": question.source,
         "supporting_titles": list(question.supporting_titles),
@@ -89,12 +89,12 @@ def _wording_hash(question: Question) -> bytes:
 
 
 def wording_key(question: Question) -> str:
-    """Returns a short stand-in for the question's words, to save where the question itself should not go."""
+    """Returns a short hash of the question's words, to save where the question itself should not go."""
     return _wording_hash(question)[:8].hex()
 
 
 def wordings(questions: Iterable[Question]) -> set[bytes]:
-    """Two questions overlap if they have the same words, whatever their case and punctuation."""
+    """Returns the hashes by which questions overlap: they have the same words, whatever their case and punctuation."""
     return set(map(_wording_hash, questions))
 
 
@@ -141,7 +141,7 @@ def split_questions(
 
 
 def batch_at(questions: Sequence[Question], size: int, seed: int, step: int) -> list[Question]:
-    """The questions of `step`, counted from 1. Epochs follow on with no gap, so resuming needs no state."""
-    places = [divmod(visit, len(questions)) for visit in range((step - 1) * size, step * size)]
-    orders = {epoch: np.random.default_rng([seed, epoch]).permutation(len(questions)) for epoch in dict(places)}
-    return [questions[orders[epoch][offset]] for epoch, offset in places]
+    """Returns the questions of `step`, counted from 1. Epochs follow on with no gap, so resuming needs no state."""
+    visits = [divmod(visit, len(questions)) for visit in range((step - 1) * size, step * size)]
+    orders = {epoch: np.random.default_rng([seed, epoch]).permutation(len(questions)) for epoch in dict(visits)}
+    return [questions[orders[epoch][offset]] for epoch, offset in visits]

@@ -1,4 +1,4 @@
-"""The rows of a file in any container: JSON Lines, JSON, parquet, csv or tsv."""
+"""This module streams the rows of a file in any format: JSON Lines, JSON, parquet, csv or tsv."""
 
 import io
 import itertools
@@ -20,24 +20,24 @@ def stream_rows(name: str, stream: io.BufferedReader, columns: Columns) -> Itera
 
 
 def _unnested(rows: Iterable[Row], columns: Columns) -> Iterator[Row]:
-    """A record that is no row gives the rows of the one list that it holds, as SQuAD's articles and paragraphs do."""
-    for place, record in rows:
+    """Replaces a record that is no row by the rows of the one list that it holds, as in SQuAD's nested articles."""
+    for where, record in rows:
         if "qas" in record and "text" in columns.required:
             record = {"text": record.get("context")} | record
-        if list not in map(type, record.values()) or columns.make_a_row(record):
-            yield place, record
+        if list not in map(type, record.values()) or columns.is_row(record):
+            yield where, record
         elif len(holders := [key for key, items in record.items() if _holds_rows(key, items, columns)]) > 1:
-            raise InputError(f"{place}: the rows may be under {' or '.join(holders)}; save one list as its own file")
+            raise InputError(f"{where}: the rows may be under {' or '.join(holders)}; save one list as its own file")
         else:
             title = {"title": record["title"]} if "title" in record else {}
-            inner = [(f"{place} ({key} {n})", title | row) for key in holders for n, row in enumerate(record[key], 1)]
-            yield from _unnested(inner, columns) if holders else [(place, record)]
+            inner = [(f"{where} ({key} {n})", title | row) for key in holders for n, row in enumerate(record[key], 1)]
+            yield from _unnested(inner, columns) if holders else [(where, record)]
 
 
 def _holds_rows(key: str, items: object, columns: Columns) -> bool:
     if not (isinstance(items, list) and all(isinstance(item, dict) for item in items)):
         return False
-    return key == "qas" or any("qas" in item or columns.make_a_row(item) for item in items)
+    return key == "qas" or any("qas" in item or columns.is_row(item) for item in items)
 
 
 def _records(name: str, stream: io.BufferedReader, columns: Columns) -> Iterator[Row]:
@@ -57,12 +57,12 @@ def _records(name: str, stream: io.BufferedReader, columns: Columns) -> Iterator
     if suffix in files.TABLE_SUFFIXES or not (suffix in files.JSON_SUFFIXES or first.lstrip().startswith(("{", "["))):
         return table_rows(name, lines, columns)
     # Both .json and .jsonl are used for both layouts, so the first line decides.
-    return jsonl_rows(name, lines) if _is_row(first, columns) else document_rows(name, lines, columns)
+    return jsonl_rows(name, lines) if _is_row_line(first, columns) else document_rows(name, lines, columns)
 
 
-def _is_row(line: str, columns: Columns) -> bool:
+def _is_row_line(line: str, columns: Columns) -> bool:
     try:
-        return line.lstrip().startswith("{") and columns.make_a_row(json.loads(line))
+        return line.lstrip().startswith("{") and columns.is_row(json.loads(line))
     except (ValueError, RecursionError):
         return False
 
@@ -75,10 +75,10 @@ def _parquet_rows(name: str, stream: io.BufferedReader) -> Iterator[Row]:
     try:
         file = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
         for batch in file.iter_batches(_PARQUET_BATCH, use_threads=False):
-            places = [f"{name} (row {next(numbers)})" for _ in range(len(batch))]
-            for index, place in enumerate(places if batch.nbytes > files.MAX_ROW else ()):
+            row_names = [f"{name} (row {next(numbers)})" for _ in range(len(batch))]
+            for index, where in enumerate(row_names if batch.nbytes > files.MAX_ROW else ()):
                 if batch.slice(index, 1).nbytes > files.MAX_ROW:
-                    raise files.too_large(place)
-            yield from zip(places, batch.to_pylist(), strict=True)
+                    raise files.too_large(where)
+            yield from zip(row_names, batch.to_pylist(), strict=True)
     except (pyarrow.ArrowException, UnicodeError, *files.READ_ERRORS) as error:
         raise InputError(f"cannot read {name} as parquet: {error}") from error

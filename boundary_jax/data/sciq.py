@@ -1,4 +1,4 @@
-"""SciQ on the Hugging Face hub, and the corpus that its support paragraphs make."""
+"""This module locates SciQ on the Hugging Face hub, and makes a corpus of its support paragraphs."""
 
 from collections.abc import Iterable, Iterator
 
@@ -12,7 +12,7 @@ _LOCALE = "en@ss=standard"  # With it, an abbreviation such as "Mr." ends no sen
 
 
 def support_sentences(supports: Iterable[str | None]) -> Iterator[Passage]:
-    """Each distinct sentence is a passage with no title, in the order of first appearance."""
+    """Yields each distinct sentence as a passage with no title, in the order of first appearance."""
     paragraphs = (" ".join(support.split()) for support in supports if support)
     sentences = (sentence.strip() for paragraph in paragraphs for sentence in SentenceBreaker(paragraph, _LOCALE))
     return (Passage("", sentence) for sentence in dict.fromkeys(sentences) if any(map(str.isalnum, sentence)))

@@ -25,7 +25,7 @@ _CORPUS_CHOICES = ("text", "title")
 
 @dataclass(frozen=True)
 class Source:
-    location: str  # A path, a glob, or an hf:// or tfds:// address.
+    location: str  # It is a path, a glob, or an hf:// or tfds:// address.
     choices: Mapping[str, str]
     use: Use
 
@@ -75,7 +75,7 @@ def parse_source(source: str | Path, use: Use) -> Source:
 
 
 def absolute_source(source: str | Path, use: Use) -> str:
-    """The source, written so that it means the same from any directory. Nothing is downloaded."""
+    """Returns the source, written so that it means the same from any directory. Nothing is downloaded."""
     parsed = parse_source(source, use)
     location = parsed.location
     if parsed.is_tfds and (folder := tfds.prepared_folder(location)):
@@ -88,12 +88,12 @@ def absolute_source(source: str | Path, use: Use) -> str:
 
 
 def source_files(source: str | Path, use: Use) -> list[Path]:
-    """The local files that a source reads, in order. Those of an address are fetched first."""
+    """Returns the local files that a source reads, in order. Remote files are downloaded first."""
     return parse_source(source, use).files()
 
 
 def source_name(source: str | Path) -> str:
-    """What results are listed under: `mine` for `data/mine.jsonl.gz`, `nq_dev` for `nq#split=dev` or `nq/dev.jsonl`."""
+    """Returns the name for results: `mine` for `data/mine.jsonl.gz`, `nq_dev` for `nq#split=dev` or `nq/dev.jsonl`."""
     location, choices = _split_choices(source)
     if "name" in choices:
         return choices["name"]

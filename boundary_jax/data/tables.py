@@ -1,4 +1,4 @@
-"""Rows of csv and tsv files. The separator and the header are found by where the wanted columns' names are."""
+"""This module reads csv and tsv files. It finds the separator and the header by the wanted columns' names."""
 
 import csv
 import itertools
@@ -13,7 +13,7 @@ from boundary_jax.data.files import MAX_ROW, too_large
 from boundary_jax.data.jsonl import Row
 from boundary_jax.errors import InputError
 
-Cells = tuple[int, list[str]]  # The line on which a row starts, and its cells.
+Cells = tuple[int, list[str]]  # This holds the line on which a row starts, and its cells.
 
 _SEPARATORS = "\t;,|"
 _SAMPLE_LINES = 100
@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 
 class TableRow(dict[str, str]):
-    """Its values have no types, so text may stand for a list."""
+    """A table's values have no types, so text in this row may stand for a list."""
 
 
 def table_rows(name: str, lines: Iterator[str], columns: Columns) -> Iterator[Row]:
@@ -71,7 +71,7 @@ def _limited(name: str, lines: Iterable[str]) -> Iterator[str]:
 
 
 def _cells(name: str, lines: Iterable[str], separator: str) -> Iterator[Cells]:
-    """The rows that are not empty."""
+    """Yields the rows that are not empty."""
     parsed, raw = itertools.tee(_limited(name, lines))
     reader = csv.reader(parsed, delimiter=separator, skipinitialspace=True, strict=True)
     while True:
@@ -96,14 +96,14 @@ def _cells(name: str, lines: Iterable[str], separator: str) -> Iterator[Cells]:
 
 def _sample(name: str, head: Sequence[str], separator: str) -> list[Cells]:
     rows = []
-    with suppress(InputError):  # The wrong separator, or a bad row that the full reading will report.
+    with suppress(InputError):  # The separator is wrong, or the full reading will report the bad row.
         for row in _cells(name, head, separator):
             rows.append(row)
     return rows
 
 
 def _find_header(samples: dict[str, list[Cells]], columns: Columns) -> tuple[str, Cells] | None:
-    """Of the rows that could be the header, the first that names the most roles."""
+    """Returns the separator and the header, which is the first candidate row that names the most roles."""
     candidates = [
         (separator, row)
         for separator, rows in samples.items()
@@ -118,27 +118,27 @@ def _could_be_header(cells: Sequence[str], columns: Columns) -> bool:
         return by_name <= columns.roles_in(cells)
     # Numbers mean that there is no header, unless the main column holds one of its usual names.
     number = int(columns.names(columns.required[0])[0])
-    return Columns(columns.aliases, columns.required).make_a_row(cells[number - 1 : number])
+    return Columns(columns.aliases, columns.required).is_row(cells[number - 1 : number])
 
 
-def _refuse_repeats(place: str, header: Sequence[str], columns: Columns) -> None:
+def _refuse_repeats(where: str, header: Sequence[str], columns: Columns) -> None:
     keys = list(map(key_of, header))
     for role in columns.aliases:
         for key in map(key_of, columns.names(role)):
             if len(numbers := [str(n) for n, other in enumerate(keys, start=1) if other == key]) > 1:
                 raise InputError(
-                    f"{place}: columns {' and '.join(numbers)} have the same name; "
+                    f"{where}: columns {' and '.join(numbers)} have the same name; "
                     f"choose by adding #{role}={numbers[0]} to the file's name"
                 )
 
 
 def _regularity(rows: Sequence[Cells]) -> int:
-    """How many rows share a width of several cells."""
+    """Returns how many rows have the commonest width of several cells."""
     return max(Counter(len(cells) for _, cells in rows if len(cells) > 1).values(), default=0)
 
 
 def _guess_header(name: str, rows: Sequence[Cells], columns: Columns) -> tuple[int, list[str | None]]:
-    """The first line of a table with no header, and names for its columns, where they are plain to see."""
+    """Returns the first line of a table with no header, and names for its columns, if they are plain to see."""
     if not rows:
         raise InputError(f"{name}: no header or first row could be read; check that its quotes pair up")
     line, first = next((row for row in rows if sum(map(bool, row[1])) > 1 or "".join(row[1]).endswith("?")), rows[0])
@@ -150,7 +150,8 @@ def _guess_header(name: str, rows: Sequence[Cells], columns: Columns) -> tuple[i
     missing = [role for role in columns.required if role not in columns.roles_in(first)]
     wanted = " or ".join("+".join(columns.chosen.get(role, [role])) for role in missing)
     numbers = [str(index + 1) for index in filled]
-    main = max(filled, key=lambda index: sum(len("".join(cells[index : index + 1])) for _, cells in rows))  # No id.
+    # The column with the most text is suggested, so that a column of ids is not.
+    main = max(filled, key=lambda index: sum(len("".join(cells[index : index + 1])) for _, cells in rows))
     after = "+".join(numbers[filled.index(main) + 1 :])
     by_number = zip(columns.required, (str(main + 1), after or "NUMBER"), strict=False)
     raise InputError(
@@ -161,7 +162,7 @@ def _guess_header(name: str, rows: Sequence[Cells], columns: Columns) -> tuple[i
 
 
 def _question_and_answer(first: Sequence[str], filled: Sequence[int]) -> tuple[int, int] | None:
-    """A list is the answers, as in DPR, and a question mark shows the question. Of two columns, either will do."""
+    """Guesses both columns. A list is the answers, as in DPR, and "?" marks the question. Of two, one clue will do."""
     lists = [index for index, cell in enumerate(first) if _LIST.fullmatch(cell)]
     asks = [index for index, cell in enumerate(first) if cell.endswith("?")]
     if len(filled) == 2 and len(lists) == 1:

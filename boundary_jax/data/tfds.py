@@ -1,4 +1,4 @@
-"""Data sets of tensorflow-datasets, read from ArrayRecord files so that TensorFlow is not needed."""
+"""This module reads tensorflow-datasets from ArrayRecord files, so that TensorFlow is not needed."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,7 +12,7 @@ SCHEME = "tfds://"
 
 
 def prepared_folder(address: str) -> Path | None:
-    """The folder that `tfds:///PATH` or `tfds://./PATH` names. Any other address is a data set's name."""
+    """Returns the folder that `tfds:///PATH` or `tfds://./PATH` names. Any other address is a data set's name."""
     name = address.removeprefix(SCHEME)
     return Path(name).expanduser() if name.startswith(("/", ".", "~")) else None
 
@@ -57,7 +57,7 @@ def _open(address: str, use: str, split: str | None) -> tuple[Any, str]:
 
 
 def _plain(value: Any) -> Any:
-    """Text arrives as bytes, and lists as arrays."""
+    """Converts an example to plain Python, since text arrives as bytes and lists as arrays."""
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, dict):
