@@ -1,4 +1,4 @@
-"""BM25 for any script, with English stop words and stemming. It scores by Lucene's formula, as bm25s does.
+"""This BM25 handles any script, with English stop words and stemming. It scores by Lucene's formula, as bm25s does.
 
 bm25s holds a whole corpus's tokens to build, and its vocabulary to search. Here both stay on disk.
 """
@@ -32,7 +32,7 @@ _TERMS, _SPANS, _ROWS, _SCORES = "terms", "terms.spans", "postings.rows", "posti
 _RUN_PASSAGES = 16_384
 _MERGE_POSTINGS = 1 << 22
 
-Run = Int[np.ndarray, "3 postings"]  # Term, row and count, sorted by term and then by row.
+Run = Int[np.ndarray, "3 postings"]  # A sorted run holds term, row and count, ordered by term and then row.
 
 
 class Bm25(LocalIndex):
@@ -57,12 +57,12 @@ class Bm25(LocalIndex):
         return [self._best(query, top_k) for query in queries]
 
     def _best(self, query: str, top_k: int) -> list[Hit]:
-        """Passages that share no term with the query are no hits. Ties go to the earlier passage."""
+        """Returns the best passages that have a term in common with the query. Ties go to the earlier passage."""
         scores = np.zeros(len(self.passages), np.float32)
         for term in self._stemmer.stemWords([word for word in self._words(query) if word not in _STOP_WORDS]):
-            place = bisect.bisect_left(self._terms, term, hi=len(self._terms) - 1)
-            if self._terms[place] == term:
-                span = slice(*self._spans[place])
+            index = bisect.bisect_left(self._terms, term, hi=len(self._terms) - 1)
+            if self._terms[index] == term:
+                span = slice(*self._spans[index])
                 np.add.at(scores, self._rows[span], self._scores[span])
         rows = np.flatnonzero(scores > 0)
         if len(rows) > top_k:
@@ -71,7 +71,7 @@ class Bm25(LocalIndex):
 
 
 class _Vocabulary(dict[str, int]):
-    """The number of each word's term, which is its stem. A stop word has -1."""
+    """A vocabulary maps each word to the number of its term, which is its stem. A stop word has -1."""
 
     def __init__(self) -> None:
         super().__init__(dict.fromkeys(_STOP_WORDS, -1))
@@ -84,11 +84,11 @@ class _Vocabulary(dict[str, int]):
 
 
 def write_bm25(passages: Sequence[Passage], folder: Path) -> None:
-    """An external sort: memory holds the vocabulary, a length for each passage, and one piece of the postings."""
+    """Indexes by an external sort, so memory holds only the vocabulary, passage lengths and a piece of the postings."""
     vocabulary, lengths = _Vocabulary(), np.zeros(len(passages), np.int32)
     with tempfile.TemporaryFile(dir=folder) as spill:
         runs = []
-        frequencies = np.zeros(0, np.int64)  # How many passages hold each term.
+        frequencies = np.zeros(0, np.int64)  # This counts the passages that hold each term.
         for run in _runs(passages, vocabulary, lengths):
             runs.append((spill.tell(), run.shape[1]))
             spill.write(run.tobytes())
@@ -110,7 +110,7 @@ def write_bm25(passages: Sequence[Passage], folder: Path) -> None:
 
 
 def _runs(passages: Sequence[Passage], vocabulary: _Vocabulary, lengths: Int[np.ndarray, " rows"]) -> Iterator[Run]:
-    """Also fills in the vocabulary and the lengths."""
+    """Yields the postings as sorted runs, and fills in the vocabulary and the lengths."""
     remaining = iter(tqdm(passages, "Counting words", unit=" passages", delay=2))
     for first in range(0, len(passages), _RUN_PASSAGES):
         numbers: list[int] = []
@@ -125,11 +125,11 @@ def _runs(passages: Sequence[Passage], vocabulary: _Vocabulary, lengths: Int[np.
         yield np.array([pairs // _RUN_PASSAGES, pairs % _RUN_PASSAGES + first, counts], np.int32)
 
 
-def _merge(spill: BinaryIO, places: list[tuple[int, int]], bounds: Int[np.ndarray, " terms+1"]) -> Iterator[Run]:
-    """All the runs as one, a range of terms at a time. `places` has each run's offset and size."""
+def _merge(spill: BinaryIO, extents: list[tuple[int, int]], bounds: Int[np.ndarray, " terms+1"]) -> Iterator[Run]:
+    """Merges the runs, and yields a range of terms at a time. `extents` has each run's offset and size in the file."""
     spill.flush()
     whole = np.asarray(np.memmap(spill, np.uint8, "r"))
-    runs = [np.frombuffer(whole, np.int32, 3 * size, offset).reshape(3, size) for offset, size in places]
+    runs = [np.frombuffer(whole, np.int32, 3 * size, offset).reshape(3, size) for offset, size in extents]
     cuts = np.unique([*np.searchsorted(bounds, range(0, bounds[-1], _MERGE_POSTINGS)), len(bounds) - 1])
     ends = [np.searchsorted(run[0], cuts.astype(np.int32)) for run in runs]
     for part in tqdm(range(len(cuts) - 1), "Merging postings", delay=2):

@@ -1,4 +1,4 @@
-"""A retriever behind HTTP: the /retrieve of Search-R1's server and of `serve`, or the /batch_search of BAPO's."""
+"""This HTTP client calls the /retrieve of Search-R1's server and of `serve`, or the /batch_search of BAPO's."""
 
 import os
 from collections.abc import Sequence
@@ -46,7 +46,7 @@ class RemoteRetriever:
         if self._is_bapo:
             request = {"query": queries, "top_n": top_k, "return_score": False}
         else:
-            request = {"queries": queries, "topk": top_k, "return_scores": True}  # As Search-R1's trainer asks.
+            request = {"queries": queries, "topk": top_k, "return_scores": True}  # Search-R1's trainer asks so.
         try:
             reply = self._endpoint.call("", request, self._timeout)
         except Refused as error:
@@ -70,7 +70,7 @@ def _listed(value: Any) -> list:
 
 
 def _passage(hit: dict[str, Any]) -> Passage:
-    """Servers pass on the rows of their corpus: `contents` with a title line, or else a title and a text."""
+    """Reads a hit, which is a row of the server's corpus: `contents` with a title line, or else a title and a text."""
     row = hit.get("document", hit)
     title = (row.get("title") or "").strip()
     title, text = split_contents(row["contents"], title) if "contents" in row else (title, row["text"])

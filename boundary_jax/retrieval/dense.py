@@ -1,4 +1,4 @@
-"""Search by E5 vectors in a FAISS index."""
+"""Dense retrieval searches E5 embeddings in a FAISS index."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -25,7 +25,7 @@ class E5:
     def __init__(self, name: str) -> None:
         self._encoder = Encoder(find_model(name))
         self.name, self.width = name, self._encoder.width
-        # All that two encoders must share for one to search the other's vectors.
+        # Two encoders must agree in all of this for one to search the other's vectors.
         self.identity = {
             "sha256": self._encoder.digest,
             "query_prefix": _QUERY_PREFIX,
@@ -62,7 +62,7 @@ class Dense(LocalIndex):
     def _nearest(self, vectors: Float[np.ndarray, "queries D"], top_k: int) -> list[list[Hit]]:
         scores, rows = nearest(self.vectors, vectors, min(top_k, len(self.passages)))
         if self._gives_distances:
-            scores = 1 - scores / 2  # The cosine, since the vectors have unit length.
+            scores = 1 - scores / 2  # This is the cosine, since the vectors have unit length.
         if rows.max(initial=0) >= len(self.passages):
             raise InputError(f"{self._path} has ids of its own; they must be the passages' row numbers, from 0")
         return [
@@ -71,10 +71,10 @@ class Dense(LocalIndex):
         ]
 
     def check(self) -> None:
-        """Sample passages must retrieve themselves, which they do not under another encoder, corpus or order."""
+        """Checks that sample passages retrieve themselves, which they do not under another encoder, corpus or order."""
         rows = np.unique(np.linspace(0, len(self.passages) - 1, _SAMPLES).astype(int))
         samples = [self.passages[row] for row in rows]
-        depth = max(1, min(100, len(self.passages) // 20))  # Past near copies, yet too shallow for luck.
+        depth = max(1, min(100, len(self.passages) // 20))  # This passes near copies, but is too shallow for luck.
         ranked = self._nearest(self._encoder.passages(samples), depth)
         found = [[self.passages[hit.row] for hit in hits if hit.score > self._least_cosine] for hits in ranked]
         misses = sum(sample not in passages for sample, passages in zip(samples, found, strict=True))

@@ -1,4 +1,4 @@
-"""Moves a FAISS index to the GPUs, once it is known to fit."""
+"""This module moves a FAISS index to the GPUs, once it is known to fit."""
 
 import logging
 import os
@@ -9,14 +9,14 @@ import pynvml
 from boundary_jax.errors import InputError
 
 _GIB = 1 << 30
-_SCRATCH = 2 * _GIB  # On each GPU: FAISS's work space of up to 1.5 GiB, and the CUDA context.
+_SCRATCH = 2 * _GIB  # Each GPU also holds FAISS's work space of up to 1.5 GiB, and the CUDA context.
 _ID_BYTES = 8
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 
 def shard_over_gpus(index: faiss.Index) -> faiss.Index:
-    """Flat vectors go in half precision. With faiss-cpu, or a kind that FAISS cannot shard, the index stays put."""
+    """Shards the index, flat vectors in half precision. With faiss-cpu, or a kind it cannot shard, nothing moves."""
     gpus = faiss.get_num_gpus()
     if not gpus:
         return index
@@ -25,7 +25,7 @@ def shard_over_gpus(index: faiss.Index) -> faiss.Index:
     elif isinstance(index, faiss.IndexIVFFlat | faiss.IndexIVFScalarQuantizer | faiss.IndexIVFPQ):
         shared, split = index.nlist * index.d * 4, index.ntotal * (index.code_size + _ID_BYTES)
     else:
-        logger.info("FAISS cannot shard an %s over GPUs, so it is searched on the CPU.", type(index).__name__)
+        log.info("FAISS cannot shard an %s over GPUs, so it is searched on the CPU.", type(index).__name__)
         return index
     needed, free = split // gpus + shared + _SCRATCH, min(_free_bytes(gpus))
     if needed > free:
@@ -41,7 +41,7 @@ def shard_over_gpus(index: faiss.Index) -> faiss.Index:
 
 
 def _free_bytes(gpus: int) -> list[int]:
-    """NVML sees every GPU of the machine, so CUDA_VISIBLE_DEVICES is applied here."""
+    """Returns each GPU's free memory. NVML sees every GPU of the machine, so CUDA_VISIBLE_DEVICES is applied here."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     names = [name.strip() for name in visible.split(",")[:gpus]] if visible else map(str, range(gpus))
     try:

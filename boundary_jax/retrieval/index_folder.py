@@ -1,4 +1,4 @@
-"""An index folder: build it, resume it and open it. docs/retrieval.md gives its format."""
+"""This module builds, resumes and opens an index folder. docs/retrieval.md gives its format."""
 
 import json
 import logging
@@ -25,7 +25,7 @@ FORMAT_VERSION = 2
 _MANIFEST, _LOCK, _VECTORS, _EXACT = "index.json", ".lock", "index.faiss", "exact.faiss"
 _DATA_FILES = ("passages.*", "terms.*", "postings.*", _VECTORS)
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 
 def build_index(
@@ -33,7 +33,7 @@ def build_index(
 ) -> int:
     """Builds what the folder still lacks, and returns how many passages it holds.
 
-    The kind `passages` stores them with no index. `vectors` is a flat FAISS file to take in place of embedding.
+    The kind `passages` stores them with no index. `vectors` is a flat FAISS file to use instead of embedding.
     """
     dense = kind in ("flat", "ivf", "hnsw")
     if encoder and not dense:
@@ -75,7 +75,7 @@ def _claim(folder: Path) -> Iterator[None]:
 
 
 def _store_passages(corpus: str, folder: Path, kind: str, e5: "E5 | None") -> dict[str, Any]:
-    """The manifest. If an earlier build stored the passages, checks that it was the same build."""
+    """Stores the passages and returns the manifest. If an earlier build stored them, checks that it was the same."""
     manifest = _read(folder) if (folder / _MANIFEST).exists() else {}
     if "corpus" not in manifest:
         manifest = {"format_version": FORMAT_VERSION, "kind": kind}
@@ -92,7 +92,7 @@ def _store_passages(corpus: str, folder: Path, kind: str, e5: "E5 | None") -> di
     if e5:
         _check_encoder(folder, manifest, e5)
     check_corpus(folder, manifest, corpus, passages_digest(read_passages(corpus)))
-    logger.info("%s is already built." if "files" in manifest else "Resuming %s.", folder)
+    log.info("%s is already built." if "files" in manifest else "Resuming %s.", folder)
     return manifest
 
 
@@ -123,7 +123,7 @@ def load_encoder(name: str | None) -> "E5":
 
 
 def open_folder(folder: Path, encoder: str | None = None, gpu: bool = True) -> LocalIndex:
-    """`encoder` says where the recorded one is now, if it has moved."""
+    """Opens a finished index. `encoder` says where the recorded encoder is now, if it has moved."""
     manifest = read_manifest(folder)
     if manifest["kind"] == "bm25":
         if encoder:
@@ -143,7 +143,7 @@ def is_built(folder: Path) -> bool:
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
-    """That of a finished index whose files are all there."""
+    """Returns the manifest, after checking that the index is finished and that all its files are there."""
     manifest = _read(folder)
     if "files" not in manifest:
         raise InputError(f"{folder} is unfinished; run its `boundary-jax index` command again to resume")

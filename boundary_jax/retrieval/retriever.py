@@ -1,4 +1,4 @@
-"""The interface to a search tool, what the local ones share, and a cache in front of any."""
+"""This module holds the interface of a search tool, the base class of local indexes, and a cache for any of them."""
 
 import abc
 from collections import OrderedDict
@@ -9,22 +9,22 @@ from boundary_jax.errors import InputError
 from boundary_jax.trajectory import Passage
 
 KINDS = ("bm25", "flat", "ivf", "hnsw")
-DEFAULT_ENCODER = "intfloat/e5-base-v2"  # That of Search-R1's e5_Flat.index.
+DEFAULT_ENCODER = "intfloat/e5-base-v2"  # Search-R1's e5_Flat.index was made with this encoder.
 MAX_QUERY_CHARACTERS = 10_000  # A longer query is cut, not refused: a rambling policy must not end its run.
 
 
 class Retriever(Protocol):
     def search(self, queries: Sequence[str], top_k: int) -> list[list[Passage]]:
-        """For each query, at most `top_k` passages, best first."""
+        """Returns, for each query, at most `top_k` passages, best first."""
 
 
 class Hit(NamedTuple):
-    row: int  # The passage's place in its corpus.
+    row: int  # This is the passage's index in its corpus.
     score: float
 
 
 class LocalIndex(abc.ABC):
-    """A retriever in this process. One thread at a time may search it."""
+    """A local index is a retriever in this process. One thread at a time may search it."""
 
     passages: Sequence[Passage]
 
@@ -39,13 +39,13 @@ class LocalIndex(abc.ABC):
 
 
 def contents(passage: Passage) -> str:
-    """A passage as wiki-18 writes it, which is what Search-R1 embeds and its clients parse."""
+    """Returns a passage as wiki-18 writes it, which is what Search-R1 embeds and its clients parse."""
     title = passage.title.replace("\n", " ").replace('"', '""')
     return f'"{title}"\n{passage.text}' if " " in title or '"' in title else f"{title}\n{passage.text}"
 
 
 class CachedRetriever:
-    """Passes on, as one batch, only the distinct queries that it has not seen lately."""
+    """This LRU cache passes on, as one batch, only the distinct queries that it has not seen lately."""
 
     def __init__(self, retriever: Retriever, capacity: int = 50_000) -> None:
         self.retriever = retriever
@@ -54,11 +54,11 @@ class CachedRetriever:
 
     @property
     def retries(self) -> int:
-        """This counts the requests that were made again so far. A local index makes none."""
+        """Returns how many requests have been retried so far. A local index retries none."""
         return getattr(self.retriever, "retries", 0)
 
     def clear(self) -> None:
-        """It forgets what a server or a user's tool returned, which may change. An open index's hits stay."""
+        """Forgets what a server or a user's tool returned, which may change. A local index's results stay."""
         if not isinstance(self.retriever, LocalIndex):
             self._found.clear()
 

@@ -1,4 +1,4 @@
-"""The /retrieve protocol of Search-R1's server. Requests that arrive during one search make up the next."""
+"""This server speaks Search-R1's /retrieve protocol. Requests that arrive during one search form the next batch."""
 
 import asyncio
 import json
@@ -14,13 +14,13 @@ from boundary_jax.errors import InputError
 from boundary_jax.retrieval.retriever import Hit, LocalIndex, contents
 
 MAX_BODY_BYTES, MAX_REPLY_BYTES = 16 << 20, 64 << 20
-MAX_QUERIES, MAX_TOP_K, MAX_RESULTS = 16_384, 1000, 1 << 18  # In one request.
+MAX_QUERIES, MAX_TOP_K, MAX_RESULTS = 16_384, 1000, 1 << 18  # These limit one request.
 MAX_WAITING_QUERIES = 1 << 16
 _DEFAULT_TOP_K = 3
 _BATCH_QUERIES = 1024  # A batch takes no more requests once it has this many.
 _GATHER_SECONDS = 0.002
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)
@@ -41,7 +41,7 @@ class _Batcher:
 
     async def retrieve(self, http: web.Request) -> web.Response:
         try:
-            if (http.content_length or 0) > MAX_BODY_BYTES:  # Refused before it is read.
+            if (http.content_length or 0) > MAX_BODY_BYTES:  # The body is refused before it is read.
                 raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, http.content_length or 0)
             request = _Request(*_parse(await http.read()), asyncio.get_running_loop().create_future())
         except web.HTTPRequestEntityTooLarge:
@@ -77,7 +77,7 @@ class _Batcher:
             try:
                 bodies = await asyncio.get_running_loop().run_in_executor(thread, self._answer, batch)
             except Exception as error:
-                logger.exception("A search failed.")
+                log.exception("A search failed.")
                 for request in batch:
                     if not request.reply.done():
                         request.reply.set_exception(error)
@@ -94,7 +94,7 @@ class _Batcher:
             await asyncio.sleep(_GATHER_SECONDS)
 
     def _take(self) -> list[_Request]:
-        """The oldest request, and others with its top_k, on which approximate results depend."""
+        """Takes the oldest request, and others with the same top_k, since approximate results depend on it."""
         batch, left, size = list[_Request](), [], 0
         for request in self._waiting:
             if request.reply.done():  # Its client has hung up.
@@ -112,7 +112,7 @@ class _Batcher:
         return [self._body([next(ranked) for _ in request.queries], request.with_scores) for request in batch]
 
     def _body(self, ranked: list[list[Hit]], with_scores: bool) -> bytes | None:
-        """It stops reading passages as soon as they are over the limit."""
+        """Returns the reply's JSON, or None as soon as the passages read so far are over the limit."""
         lists, size = [], len('{"result": []}')
         for hits in ranked:
             entries = []
@@ -156,7 +156,7 @@ def _refusal(status: int, cause: object) -> web.Response:
 
 
 async def start_server(index: LocalIndex, host: str, port: int) -> web.AppRunner:
-    """Its `addresses` say where it listens, and its `cleanup` stops it."""
+    """Starts a server and returns its runner, whose `addresses` say where it listens and whose `cleanup` stops it."""
     batcher, app = _Batcher(index), web.Application(client_max_size=MAX_BODY_BYTES)
     app.router.add_post("/retrieve", batcher.retrieve)
     app.cleanup_ctx.append(batcher.running)

@@ -1,4 +1,4 @@
-"""From a corpus, an index or a URL to the retriever that they name, and to a fingerprint of what it searches."""
+"""This module opens the retriever that a corpus, an index or a URL names, and fingerprints what it searches."""
 
 import hashlib
 import logging
@@ -18,13 +18,13 @@ from boundary_jax.retrieval.store import PassageStore, passages_digest
 _SETTLED_SECONDS = 2  # A file as new as this could change again within one tick of its file system's clock.
 _SAMPLES, _SAMPLE_BYTES = 256, 16_384
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 
 def open_retriever(
     *, corpus: str | None, index: str | None, url: str | None, encoder: str | None, cache: Path
 ) -> Retriever:
-    """A server, which is asked one query to show that it answers, or else `open_index`."""
+    """Opens a local index or, given a URL, a client, which sends one query to check that the server answers."""
     if not url:
         return open_index(corpus=corpus, index=index, encoder=encoder, cache=cache)
     if corpus or index or encoder:
@@ -39,7 +39,7 @@ def open_retriever(
 def open_index(
     *, corpus: str | None, index: str | None, encoder: str | None, cache: Path, gpu: bool = True
 ) -> LocalIndex:
-    """An index folder, a bare FAISS file with its corpus, or BM25 over a corpus. What is derived goes in `cache`."""
+    """Opens an index folder, a FAISS file with its corpus, or BM25 over a corpus. What it derives goes in `cache`."""
     path = _index_path(corpus, index)
     if path and path.is_dir():
         if corpus:
@@ -61,7 +61,7 @@ def open_index(
 
 
 def fingerprint(*, corpus: str | None, index: str | None, cache: Path) -> str:
-    """Changes with what is searched, and not with where it lies. A corpus has the fingerprint of its BM25 index."""
+    """Returns a digest of what is searched, wherever it lies. A corpus has the fingerprint of its BM25 index."""
     path = _index_path(corpus, index)
     if path and path.is_dir():
         manifest = index_folder.read_manifest(path)
@@ -72,7 +72,7 @@ def fingerprint(*, corpus: str | None, index: str | None, cache: Path) -> str:
 
 
 def has_old_words(index: str | None) -> bool:
-    """A BM25 folder of format 1 has the fingerprint of a later one, but cuts text into other words."""
+    """Returns whether this is a BM25 folder of format 1, which has a later one's fingerprint but other tokenisation."""
     if not (index and (folder := Path(index).expanduser()).is_dir()):
         return False
     manifest = index_folder.read_manifest(folder)
@@ -80,7 +80,7 @@ def has_old_words(index: str | None) -> bool:
 
 
 def _index_path(corpus: str | None, index: str | None) -> Path | None:
-    """Returns a folder, or else there is a corpus."""
+    """Checks and returns the index's path. Unless that is a folder, there must be a corpus too."""
     if not (corpus or index):
         raise InputError("there is nothing to search; give a corpus, an index or a URL")
     path = Path(index).expanduser() if index else None
@@ -97,13 +97,13 @@ def _cached(corpus: str, kind: str, cache: Path) -> Path:
     folder.parent.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(folder.with_suffix(".lock")):  # Runs that start together wait for one build.
         if not index_folder.is_built(folder):
-            logger.info("Indexing %s, once, in %s.", corpus, folder)
+            log.info("Indexing %s, once, in %s.", corpus, folder)
             index_folder.build_index(corpus, folder, kind)
     return folder
 
 
 def _corpus_digest(corpus: str, cache: Path) -> str:
-    """Remembered for as long as the files' sizes and times, and the readers, stay the same."""
+    """Returns the passages' digest. It is cached while the files' sizes and times, and the readers, stay the same."""
     files = {str(path.absolute()): path.stat() for path in corpus_files(corpus)}
     state = [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in files.items()]
     memo = cache / "corpus_digests" / digest([package_digest("data"), corpus, state])
@@ -119,7 +119,7 @@ def _corpus_digest(corpus: str, cache: Path) -> str:
 
 
 def _sampled_digest(path: Path) -> str:
-    """Of the size and evenly spaced blocks. Vectors from another encoder or corpus differ throughout."""
+    """Hashes the size and evenly spaced blocks, since vectors from another encoder or corpus differ throughout."""
     size = path.stat().st_size
     sampled = hashlib.sha256(str(size).encode())
     with path.open("rb") as file:

@@ -1,4 +1,4 @@
-"""Passages on disk, memory-mapped: opening reads nothing, and a lookup reads one passage."""
+"""The store keeps passages in memory-mapped files, so opening reads nothing and a lookup reads one passage."""
 
 import hashlib
 import itertools
@@ -23,7 +23,7 @@ def map_file(path: Path) -> mmap.mmap:
 
 
 def write_strings(strings: Iterable[str], stem: Path) -> None:
-    """STEM.utf8 holds the strings end to end, and STEM.offsets their bounds."""
+    """Writes the strings end to end in STEM.utf8, and their bounds in STEM.offsets."""
     with stem.with_suffix(".utf8").open("wb") as text, stem.with_suffix(".offsets").open("wb") as offsets:
         for end in itertools.accumulate((text.write(string.encode()) for string in strings), initial=0):
             offsets.write(_OFFSET.pack(end))
@@ -63,7 +63,7 @@ def _titles_and_texts(passages: Iterable[Passage], digest: Any) -> Iterator[str]
 
 
 def passages_digest(passages: Iterable[Passage]) -> str:
-    """Depends on the passages and their order, and not on the name, layout or compression of their files."""
+    """Returns a digest of the passages and their order, whatever the name, layout or compression of their files."""
     digest = hashlib.sha256()
     for _ in _titles_and_texts(passages, digest):
         pass
@@ -71,7 +71,7 @@ def passages_digest(passages: Iterable[Passage]) -> str:
 
 
 def write_store(passages: Iterable[Passage], folder: Path) -> str:
-    """Returns their `passages_digest`."""
+    """Writes the passages, and returns their `passages_digest`."""
     digest = hashlib.sha256()
     write_strings(_titles_and_texts(passages, digest), folder / _PASSAGES)
     if not (folder / _PASSAGES).with_suffix(".utf8").stat().st_size:

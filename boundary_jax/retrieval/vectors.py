@@ -1,4 +1,4 @@
-"""FAISS files: write an exact one as vectors arrive, derive an approximate one from it, and open either."""
+"""This module writes an exact FAISS file as vectors arrive, derives an approximate one from it, and opens either."""
 
 import math
 import os
@@ -13,23 +13,23 @@ from tqdm.auto import tqdm
 
 from boundary_jax.errors import InputError
 
-# What FAISS writes before the rows of an IndexFlatIP: tag, width, rows, two unused, trained, metric, numbers.
+# FAISS begins an IndexFlatIP with this header: tag, width, rows, two unused, trained, metric, count of numbers.
 _FLAT_HEADER = struct.Struct("<4siqqq?iQ")
 _UNUSED = 1 << 20
 _SAVE_ROWS, _ADD_ROWS = 4096, 32_768
 
 # With the lists capped, adding a vector costs the same however many there are.
 _MAX_LISTS, _PROBES = 4096, 64
-_ROWS_PER_LIST = 39  # The fewest that FAISS's k-means accepts without a warning.
+_ROWS_PER_LIST = 39  # FAISS's k-means warns with any fewer.
 _BUILD_BREADTH, _SEARCH_BREADTH = 64, 128
-_PRODUCT_QUERIES = 3
+_MATMUL_QUERIES = 3
 
-# Takes the rows to embed, and a function to tell of its progress.
+# It takes the rows to embed, and a callback for its progress.
 Embed = Callable[[slice, Callable[[int], object]], Float[np.ndarray, "rows D"]]
 
 
 def write_flat(path: Path, rows: int, width: int, vectors: Embed) -> None:
-    """Goes on from where an earlier call stopped. faiss.write_index would need every vector in memory."""
+    """Writes a flat index, resuming where an earlier call stopped. faiss.write_index needs every vector in memory."""
     header = _FLAT_HEADER.pack(b"IxFI", width, rows, _UNUSED, _UNUSED, True, faiss.METRIC_INNER_PRODUCT, rows * width)
     path.touch()
     with path.open("r+b") as file:
@@ -71,7 +71,7 @@ def write_approximate(path: Path, kind: str, flat: faiss.Index) -> None:
 
 
 def open_vectors(path: Path) -> faiss.Index:
-    """Memory-mapped, so the vectors are read as searches need them."""
+    """Opens a FAISS file memory-mapped, so the vectors are read as searches need them."""
     try:
         return faiss.read_index(str(path), faiss.IO_FLAG_MMAP_IFC | faiss.IO_FLAG_READ_ONLY)
     except RuntimeError as error:
@@ -82,6 +82,6 @@ def open_vectors(path: Path) -> faiss.Index:
 def nearest(
     index: faiss.Index, queries: Float[np.ndarray, "queries D"], top_k: int
 ) -> tuple[Float[np.ndarray, "queries top_k"], Int[np.ndarray, "queries top_k"]]:
-    """Scores and rows. By default FAISS scans once per query up to hundreds of them, where one product is faster."""
-    faiss.cvar.distance_compute_blas_threshold = 0 if len(queries) >= _PRODUCT_QUERIES else 1 << 17
+    """Returns scores and rows. By default FAISS scans once per query, up to hundreds, where one matmul is faster."""
+    faiss.cvar.distance_compute_blas_threshold = 0 if len(queries) >= _MATMUL_QUERIES else 1 << 17
     return index.search(queries, top_k)

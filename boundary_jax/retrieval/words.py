@@ -1,4 +1,4 @@
-"""The words of a text, as BM25 counts them. Saved indexes depend on these rules, so each format keeps its own."""
+"""This is BM25's tokeniser. Saved indexes depend on its rules, so each index format keeps its own."""
 
 import re
 import unicodedata
@@ -15,7 +15,7 @@ _COMPOUND = regex.compile(r"[\p{Han}\p{Hangul}]{3,}")
 
 
 def words(text: str) -> list[str]:
-    """Words end at spaces and punctuation, and ICU finds those of scripts that use neither."""
+    """Splits text at spaces and punctuation. ICU finds the words of scripts that use neither."""
     if text.isascii():
         return _RUN.findall(text.lower())
     runs = _RUN.findall(unicodedata.normalize("NFC", _UNSEEN.sub("", text)).casefold())
