@@ -1,1 +1,1 @@
-"""Rewards and boundary labels as pure functions. Nothing here imports JAX or does I/O."""
+"""Rewards, advantages and boundary labels are pure functions. This package imports no JAX and does no I/O."""

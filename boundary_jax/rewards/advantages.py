@@ -1,4 +1,4 @@
-"""Group-relative advantages."""
+"""These estimators turn a group's rewards into group-relative advantages, as in GRPO."""
 
 import statistics
 from collections.abc import Callable, Sequence
@@ -7,7 +7,7 @@ Estimator = Callable[[Sequence[float]], list[float]]
 
 
 def standardize(rewards: Sequence[float]) -> list[float]:
-    """A_i = (R_i - mean R) / (std R + 1e-6), with the sample standard deviation.
+    """Returns A_i = (R_i - mean R) / (std R + 1e-6), with the sample standard deviation.
 
     Equal rewards give exactly zero, which lets the update skip their rollouts.
     """
@@ -18,7 +18,7 @@ def standardize(rewards: Sequence[float]) -> list[float]:
 
 
 def center(rewards: Sequence[float]) -> list[float]:
-    """A_i = R_i - mean R. Dividing by the deviation would make a small cost weigh as much as a wrong answer."""
+    """Returns A_i = R_i - mean R. Dividing by the std would make a small cost weigh as much as a wrong answer."""
     if len(set(rewards)) <= 1:
         return [0.0] * len(rewards)
     mean = statistics.fmean(rewards)

@@ -1,4 +1,4 @@
-"""AKBE (arXiv 2605.26952): beside RL, imitate each question's cheapest correct rollout."""
+"""AKBE (arXiv 2605.26952) adds to RL a supervised loss on each question's cheapest correct rollout."""
 
 import enum
 import random
@@ -36,7 +36,7 @@ def categorize(right_with_tool: bool, right_without: bool) -> Category:
 
 
 def choose_target(group: Group, rewards: Sequence[float], shortest: bool, rng: random.Random) -> int:
-    """A correct rollout with the fewest calls (ties drawn at random), or the first with the fewest tokens."""
+    """Returns a correct rollout with the fewest tool calls (ties at random), or the first with the fewest tokens."""
     correct = {i: trajectory for i, trajectory in enumerate(group.trajectories) if rewards[i] == 1}
     if shortest:
         # Rollouts read from text have no tokens, so their characters decide.
@@ -46,7 +46,7 @@ def choose_target(group: Group, rewards: Sequence[float], shortest: bool, rng: r
 
 
 def choose_rejected(with_tool: Group, rewards: Sequence[float], target_searches: int) -> int | None:
-    """For DPO: of the rollouts that are wrong or search more than the target, the first with the most calls."""
+    """Returns DPO's rejected rollout: the first with most calls, of those wrong or searching more than the target."""
     searches = [outcome.searches for outcome in with_tool.outcomes]
     worse = [i for i, reward in enumerate(rewards) if reward < 1 or searches[i] > target_searches]
     return max(worse, key=searches.__getitem__, default=None)
@@ -59,10 +59,10 @@ class Akbe(Method):
     group_size: int = 16
     no_search_size: Count = 8
     aux_weight: float = 0.05
-    categories: Sequence[str] = _WITH_TARGETS  # Those that get a target.
+    categories: Sequence[str] = _WITH_TARGETS  # Only questions in these categories get a target.
     shortest_target: bool = False  # The authors' code does this; their paper does not.
-    swap_prompt: bool = False  # Score no-tool targets under the with-tool prompt.
-    offline: bool = False  # Take categories and targets from `frozen.model`, and not from the current policy.
+    swap_prompt: bool = False  # If true, no-tool targets are trained under the with-tool prompt.
+    offline: bool = False  # If true, categories and targets come from `frozen.model`, not from the current policy.
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -1,4 +1,4 @@
-"""The one rule by which rewards and metrics compare an answer with its golds, in any script.
+"""Rewards and metrics compare an answer with its gold answers by this one rule, in any script.
 
 Case, articles, spacing and punctuation do not count, except for the marks that change a number or a name.
 """
@@ -66,7 +66,7 @@ def _fold(text: str) -> str:
 
 @functools.lru_cache(maxsize=1024)  # A group scores the same few texts many times.
 def normalize(text: str) -> str:
-    """The result is the words that count, between spaces. In a script without spaces, each character is a word.
+    """Returns the words that count, joined by spaces. In a script without spaces, each character is a word.
 
     A text of nothing but articles, or nothing but punctuation, keeps them, so only a blank text has no words.
     """
@@ -78,18 +78,18 @@ def normalize(text: str) -> str:
 
 
 def exact_match(answer: str | None, golds: Sequence[str]) -> float:
-    """The score is 1 if the answer has some gold's words. Spaces count only between digits, as in `1 2` and `12`."""
+    """Returns 1 if the answer has some gold answer's words. Spaces count only between digits, as in `1 2` and `12`."""
     joined, *accepted = (_IDLE_SPACE.sub("", normalize(text)) for text in (answer or "", *golds))
     return float(bool(joined) and joined in accepted)
 
 
 def cover_match(answer: str | None, golds: Sequence[str]) -> float:
-    """The score is 1 if the answer holds some gold as whole words."""
+    """Returns 1 if the answer contains some gold answer as whole words (cover EM)."""
     return exact_match(answer, golds) or float(any(holds_answer(answer or "", gold) for gold in golds))
 
 
 def holds_answer(text: str, answer: str | None) -> bool:
-    """This tells whether the text has the answer as whole words."""
+    """Returns whether the text contains the answer as whole words."""
     words = normalize(answer or "")
     # Inside a sentence, the last word of `vitamin A` looks like an article.
     held = " ".join(_WORD.findall(_fold(text))) if words.endswith((" a", " an", " the")) else normalize(text)
@@ -97,23 +97,23 @@ def holds_answer(text: str, answer: str | None) -> bool:
 
 
 def f1(answer: str | None, golds: Sequence[str]) -> float:
-    """The score is the best word-overlap F1 over the gold answers. Yes and no earn no partial credit."""
+    """Returns the best word-overlap F1 over the gold answers. Yes and no earn no partial credit."""
     overlaps = (overlap_f1(normalize(answer or ""), normalize(gold)) for gold in golds)
     return exact_match(answer, golds) or max(overlaps, default=0.0)
 
 
 def against_golds(outcome: Outcome, golds: Sequence[str]) -> Outcome:
-    """A right answer that only sounds like an abstention, such as the title of a song, is no abstention."""
+    """Clears `abstained` for a right answer that only sounds like an abstention, such as the title of a song."""
     if outcome.abstained and exact_match(outcome.answer, [gold for gold in golds if says_unknown(gold)]):
         return replace(outcome, abstained=False)
     return outcome
 
 
 def credit(measure: Measure, outcome: Outcome, golds: Sequence[str]) -> float:
-    """This is the answer's score. With no golds the question is unanswerable, and only abstaining is right."""
+    """Returns the answer's score. With no gold answers the question is unanswerable, and only abstaining is right."""
     return measure(outcome.answer, golds) if golds else float(outcome.abstained)
 
 
 def unhedged_credit(measure: Measure, outcome: Outcome, golds: Sequence[str]) -> float:
-    """This is `credit`, except that an abstention earns nothing from words that match a gold answer."""
+    """Returns `credit`, except that an abstention earns nothing from words that match a gold answer."""
     return 0.0 if golds and against_golds(outcome, golds).abstained else credit(measure, outcome, golds)

@@ -1,4 +1,4 @@
-"""BAPO (arXiv 2601.11037): reward "I don't know" only where no rollout of the group found the answer."""
+"""BAPO (arXiv 2601.11037) rewards "I don't know" only where no rollout of the group found the answer."""
 
 import random
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from boundary_jax.trajectory import SEARCH, Group, Outcome, Question
 
 
 def boundary_rewards(outcomes: Sequence[Outcome], correctness: Sequence[float], bonus: float) -> list[float]:
-    """R_i = c_i + bonus * 1[i is a valid abstention] * 1[max_j c_j <= 0]."""
+    """Returns R_i = c_i + bonus * 1[i is a valid abstention] * 1[max_j c_j <= 0]."""
     unsolved = max(correctness) <= 0
     return [
         score + bonus * (unsolved and outcome.valid and outcome.abstained)
@@ -21,7 +21,7 @@ def boundary_rewards(outcomes: Sequence[Outcome], correctness: Sequence[float], 
 
 
 def distinct_answers(outcomes: Sequence[Outcome]) -> int:
-    """Abstentions are left out, and all rollouts with no answer count as one."""
+    """Counts the different answers. Abstentions are left out, and all rollouts with no answer count as one."""
     return len({normalize(outcome.answer or "") for outcome in outcomes if not outcome.abstained})
 
 
@@ -63,7 +63,7 @@ class Bapo(StagedMethod):
         return signals
 
     def _objection(self, outcomes: Sequence[Outcome], stage: int, batch_idk_rate: float) -> str | None:
-        """Why the modulator is 0, if it is."""
+        """Returns why the paper's modulator is 0, or None if it is 1."""
         if self.stage_modulator and stage == 1 and batch_idk_rate >= self.alpha:
             return f"in stage 1, and {batch_idk_rate:.0%} of the batch abstains already"
         diverse = distinct_answers(outcomes) >= len(outcomes) / 2

@@ -1,4 +1,4 @@
-"""The rewards that BAPO, SAAS and AKBE compare themselves with. docs/baselines.md gives the source of each."""
+"""BAPO, SAAS and AKBE compare themselves with these rewards. docs/baselines.md gives the source of each."""
 
 import math
 import random
@@ -17,7 +17,7 @@ from boundary_jax.trajectory import Group, Outcome, Question
 def _shape(
     method: Method, groups: Sequence[Group], name: str, reward: Callable[[Question, Outcome, float], float]
 ) -> list[Signal]:
-    """Signals in which each reward depends on its own rollout and correctness alone."""
+    """Returns signals in which each reward depends on its own rollout and correctness alone."""
     signals = []
     for group in groups:
         scores = method.scores(group)
@@ -28,7 +28,7 @@ def _shape(
 
 @dataclass(frozen=True, kw_only=True)
 class EmGrpo(Method):
-    """AKBE without its targets: EM, or -1 if malformed."""
+    """This is AKBE without its targets. The reward is EM, or -1 if the response is malformed."""
 
     def correctness(self, outcome: Outcome, golds: Sequence[str]) -> float:
         return formatted_em(outcome, golds)
@@ -36,7 +36,7 @@ class EmGrpo(Method):
 
 @dataclass(frozen=True, kw_only=True)
 class SearchR1(Method):
-    """EM, whatever the format."""
+    """The reward is EM, whatever the format."""
 
     def correctness(self, outcome: Outcome, golds: Sequence[str]) -> float:
         return credit(exact_match, outcome, golds)
@@ -44,7 +44,7 @@ class SearchR1(Method):
 
 @dataclass(frozen=True, kw_only=True)
 class ReSearch(Method):
-    """F1, or 0.1 where that is 0. A malformed rollout earns 0."""
+    """The reward is F1, or 0.1 where that is 0. A malformed rollout earns 0."""
 
     def correctness(self, outcome: Outcome, golds: Sequence[str]) -> float:
         return (credit(f1, outcome, golds) or 0.1) if outcome.valid else 0.0
@@ -52,7 +52,7 @@ class ReSearch(Method):
 
 @dataclass(frozen=True, kw_only=True)
 class R1Searcher(StagedMethod):
-    """Stage 1: 0.5 for searching and 0.5 for the format. Stage 2: F1, less 2 if malformed."""
+    """Stage 1 pays 0.5 for searching and 0.5 for the format. Stage 2 pays F1, less 2 if the response is malformed."""
 
     def correctness(self, outcome: Outcome, golds: Sequence[str]) -> float:
         return credit(f1, outcome, golds) - 2 * (not outcome.valid)
@@ -75,7 +75,7 @@ class FixedIdkBonus(Grpo):
 
 @dataclass(frozen=True, kw_only=True)
 class FixedSearchPenalty(Method):
-    """F1, less `alpha` for every search, whether or not it was needed."""
+    """The reward is F1, less `alpha` for every search, whether or not it was needed."""
 
     alpha: float = 0.05
 
@@ -87,7 +87,7 @@ class FixedSearchPenalty(Method):
 
 
 def tool_efficiency(calls: int, fewest: int, budget: int) -> float:
-    """OTC-PO's r_tool, which is 1 at the fewest calls known to be enough."""
+    """Returns OTC-PO's r_tool, which is 1 at the fewest tool calls known to be enough."""
     if fewest == 0:
         return math.cos(math.pi * calls / (2 * calls + budget)) if calls else 1.0
     return math.sin(math.pi * calls / (calls + fewest))

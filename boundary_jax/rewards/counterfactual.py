@@ -1,4 +1,4 @@
-"""This project's second method: at every decision, play out the alternatives and learn from what each earned."""
+"""This project's second method rolls out every alternative at each decision, and learns from their returns."""
 
 import math
 import random
@@ -26,7 +26,7 @@ def is_right(outcome: Outcome, golds: Sequence[str]) -> bool:
 
 @dataclass(frozen=True)
 class CriticDecider:
-    """It takes the action that the critic values most. With `explore` set, it has other searches played out too."""
+    """This decider takes the action that the critic values most. With `explore`, other searches are rolled out too."""
 
     critic: Critic
     temperature: float | None
@@ -53,15 +53,15 @@ class CriticDecider:
 class Counterfactual(Method):
     """The branches teach a critic what each action earns, and the policy which is best and how to do each well."""
 
-    group_size: int = 2  # Paths for each question.
-    # This share of the questions gets one greedy path instead, since a sampled reading understates what a search gains.
+    group_size: int = 2  # Each question gets this many paths.
+    # This fraction of questions gets one greedy path instead, since a sampled reading understates what a search gains.
     greedy_share: Share = 0.3
     wrong_cost: Annotated[float, Rule.EXPORTED] = 0.25
     search_cost: Annotated[float, Rule.EXPORTED] = 0.18
-    explore: PositiveShare = 0.2  # The chance of playing out a further search after a right draft.
+    explore: PositiveShare = 0.2  # This is the probability of rolling out a further search after a right draft.
     decision_weight: float = 0.02
     span_weight: float = 1.0
-    signals: Annotated[Sequence[str], Rule.EXPORTED] = tuple(SIGNALS)  # What the critic may read.
+    signals: Annotated[Sequence[str], Rule.EXPORTED] = tuple(SIGNALS)  # The critic reads only these kinds of feature.
     window: Count = 1024  # The critic is fitted to this many of the latest paths.
 
     def __post_init__(self) -> None:
@@ -71,7 +71,7 @@ class Counterfactual(Method):
             raise InputError(f"method.signals has {unknown[0]!r}; choose from {', '.join(SIGNALS)}")
 
     def correctness(self, outcome: Outcome, golds: Sequence[str]) -> float:
-        """1 if right, 0 for abstaining and otherwise -wrong_cost, less search_cost for each search."""
+        """Returns 1 if right, 0 for abstaining and otherwise -wrong_cost, less search_cost for each search."""
         score = 0.0 if outcome.valid and outcome.abstained else self._answer_value(outcome, golds)
         return score - self.search_cost * outcome.searches
 
@@ -102,7 +102,7 @@ class Counterfactual(Method):
         return {**state, DECISIONS: {"temperature": fork.temperature, "paths": paths}}
 
     def earnings(self, trajectory: Trajectory, golds: Sequence[str]) -> list[dict[Action, float]]:
-        """Returns what each branch of each decision earned from there on. After a search, the best branch counts."""
+        """Returns the reward-to-go of each branch of each decision. After a search, the best branch counts."""
         earned: list[dict[Action, float]] = []
         for decision in reversed(trajectory.decisions):
             values = {Action.ANSWER: self._answer_value(decision.draft.outcome, golds)}
@@ -135,8 +135,8 @@ class Counterfactual(Method):
     def _span_advantages(
         self, groups: Sequence[Group], earned: Sequence[Sequence[Sequence[dict[Action, float]]]]
     ) -> list[dict[Span, float]]:
-        """A span's return is compared with those at its place on the question's other paths, or else the batch's."""
-        places: dict[tuple[int, bool], dict[int, list[tuple[Sequence[Span], float]]]] = defaultdict(dict)
+        """Compares a span's return with those at the same depth on the question's other paths, or else the batch's."""
+        peers: dict[tuple[int, bool], dict[int, list[tuple[Sequence[Span], float]]]] = defaultdict(dict)
         for number, (group, paths) in enumerate(zip(groups, earned, strict=True)):
             for rollout, path in zip(group.trajectories, paths, strict=True):
                 if rollout.greedy:
@@ -145,11 +145,11 @@ class Counterfactual(Method):
                 for depth, (decision, values) in enumerate(zip(rollout.decisions, path, strict=True)):
                     leading, done = decision.spans[done:], len(decision.spans)
                     drafted = [span for span in decision.draft.spans[done:] if sum(span.logprobs) < _SURE]
-                    places[depth, False].setdefault(number, []).append((leading, max(values.values())))
-                    places[depth, True].setdefault(number, []).append((drafted, values[Action.ANSWER]))
+                    peers[depth, False].setdefault(number, []).append((leading, max(values.values())))
+                    peers[depth, True].setdefault(number, []).append((drafted, values[Action.ANSWER]))
 
         advantages: list[dict[Span, float]] = [{} for _ in groups]
-        for by_group in places.values():
+        for by_group in peers.values():
             batch = fmean(value for members in by_group.values() for _, value in members)
             for number, members in by_group.items():
                 returns = [value for _, value in members]
@@ -160,7 +160,7 @@ class Counterfactual(Method):
 
 
 def _best(values: dict[Action, float]) -> Action:
-    """A wrong draft is never the best, even where it costs nothing, so that the policy's preference stays a verdict."""
+    """Returns the best action. It is never a wrong answer, even a free one, so preferring to answer means "right"."""
     if values[Action.ANSWER] > 0:
         return Action.ANSWER
     return Action.SEARCH if values.get(Action.SEARCH, 0) > 0 else Action.ABSTAIN

@@ -1,4 +1,4 @@
-"""What each action is worth at a decision, fitted to the branches that training has played out.
+"""The critic is a value function for the actions at a decision, fitted to the branches that training has rolled out.
 
 It is an optimal-stopping problem, solved backwards by regression (Longstaff and Schwartz, 2001). The records hold no
 costs, so other costs need only another fit, and no more training.
@@ -14,7 +14,7 @@ from jaxtyping import Float
 from boundary_jax.rewards.answers import holds_answer, normalize
 from boundary_jax.trajectory import Action, Decision, Question
 
-# How many features each kind of signal has, in their order.
+# Each kind of signal has this many features, in this order.
 SIGNALS = {"preference": 1, "probability": 4, "evidence": 4, "decoding": 1}
 
 _RIDGE = 0.3
@@ -24,11 +24,11 @@ _MAX_LOG_ODDS = 8
 
 
 class Record(NamedTuple):
-    """One decision of a path. A path lists them by the number of searches made before."""
+    """A record describes one decision. A path lists its records by the number of searches made before."""
 
-    features: Sequence[float]  # Empty where the rollout broke off, which counts as a wrong answer.
-    right: bool  # Whether the draft was.
-    search_chance: float  # With which the search from here was played out.
+    features: Sequence[float]  # They are empty where the rollout broke off, which counts as a wrong answer.
+    right: bool  # It says whether the draft was right.
+    search_chance: float  # The search from here was rolled out with this probability.
 
 
 Path = Sequence[Record]
@@ -70,7 +70,7 @@ def features_of(question: Question, earlier: Sequence[Decision], decision: Decis
 
 
 def _logprob(decision: Decision) -> float:
-    """Returns that of the thought and the drafted answer together, since either may be where the answer is chosen."""
+    """Returns the log-prob of the thought and the draft together, since either may be where the answer is chosen."""
     return sum(decision.spans[-1].logprobs) + sum(decision.draft.spans[-1].logprobs)
 
 
@@ -89,14 +89,14 @@ class Critic:
         self.wrong_cost, self.search_cost = wrong_cost, search_cost
         self._used = np.repeat([name in signals for name in SIGNALS], list(SIGNALS.values()))
         depths = range(max(map(len, paths), default=0))
-        # A search that was played out only by chance stands for those like it that were not.
+        # These importance weights let a search that was rolled out by chance stand for those like it that were not.
         weights = [np.cumprod([1.0, *(1 / record.search_chance for record in path[:-1])]) for path in paths]
         reached = [
             [n for n, path in enumerate(paths) if depth < len(path) and path[depth].features] for depth in depths
         ]
 
         self._right = []
-        for group in (depths[:1], depths[1:]):  # Before any search, and after.
+        for group in (depths[:1], depths[1:]):  # One model is for before any search, and one for after.
             rows = [(paths[n][depth], weights[n][depth]) for depth in group for n in reached[depth]]
             inputs = self._inputs([record.features for record, _ in rows])
             self._right.append(
@@ -104,7 +104,7 @@ class Critic:
             )
 
         self._gain: dict[int, np.ndarray] = {}
-        earned = np.full(len(paths), -wrong_cost, float)  # By each path, from the depth at hand onwards.
+        earned = np.full(len(paths), -wrong_cost, float)  # This is each path's return from the current depth on.
         for depth in reversed(depths):
             here = reached[depth]
             inputs = self._inputs([paths[n][depth].features for n in here])
@@ -122,14 +122,14 @@ class Critic:
             earned[here] = np.where(searches, searched, stopped)
 
     def estimate(self, features: Sequence[float], depth: int) -> tuple[float, list[float]]:
-        """Returns the chance that the draft is right, and the expected earnings of each `Action`."""
+        """Returns the probability that the draft is right, and the expected return of each `Action`."""
         confidence, values = self._values(self._inputs([features]), depth)
         return float(confidence[0]), values[0].tolist()
 
     def _values(
         self, inputs: Float[np.ndarray, "R features"], depth: int
     ) -> tuple[Float[np.ndarray, " R"], Float[np.ndarray, "R 3"]]:
-        """A search at a depth where none was ever played out is taken to gain nothing."""
+        """Returns the confidence and action values. A search at a depth where none was rolled out gains nothing."""
         confidence = _sigmoid(inputs @ self._right[depth > 0])
         answer = confidence - self.wrong_cost * (1 - confidence)
         gain = self._gain_terms(inputs, confidence) @ self._gain[depth] if depth in self._gain else 0.0
@@ -155,7 +155,7 @@ def _sigmoid(logits: np.ndarray) -> np.ndarray:
 def _fit_logistic(
     inputs: Float[np.ndarray, "R features"], targets: Sequence[float], weights: Sequence[float]
 ) -> Float[np.ndarray, " features"]:
-    """Newton's method minimises the weighted cross-entropy, with a ridge."""
+    """Minimises the weighted cross-entropy, with a ridge penalty, by Newton's method."""
     coefficients, ridge = np.zeros(inputs.shape[1]), _RIDGE * np.eye(inputs.shape[1])
     weighted = inputs.T * np.array(weights, float)
     for _ in range(_NEWTON_STEPS):
@@ -168,6 +168,6 @@ def _fit_logistic(
 def _fit_linear(
     inputs: Float[np.ndarray, "R terms"], targets: Float[np.ndarray, " R"], weights: Sequence[float]
 ) -> Float[np.ndarray, " terms"]:
-    """The ridge draws towards no gain, so that a search must be seen to pay."""
+    """Fits weighted least squares. The ridge shrinks towards no gain, so that a search must be seen to pay."""
     weighted = inputs.T * np.array(weights, float)
     return np.linalg.solve(weighted @ inputs + _GAIN_RIDGE * np.eye(inputs.shape[1]), weighted @ targets)

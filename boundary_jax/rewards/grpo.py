@@ -1,4 +1,4 @@
-"""Plain GRPO: an outcome reward and no boundary signal."""
+"""Plain GRPO has an outcome reward and no boundary signal."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,12 +9,12 @@ from boundary_jax.trajectory import Outcome
 
 
 def formatted_f1(outcome: Outcome, golds: Sequence[str]) -> float:
-    """F1, or -1 if malformed."""
+    """Returns F1, or -1 if the response is malformed."""
     return unhedged_credit(f1, outcome, golds) if outcome.valid else -1.0
 
 
 def formatted_em(outcome: Outcome, golds: Sequence[str]) -> float:
-    """EM, or -1 if malformed."""
+    """Returns EM, or -1 if the response is malformed."""
     return credit(exact_match, outcome, golds) if outcome.valid else -1.0
 
 

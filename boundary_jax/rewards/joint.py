@@ -1,4 +1,4 @@
-"""This project's own method: answer from memory, search no more than is needed, and otherwise abstain."""
+"""This project's own method teaches to answer from memory, to search no more than is needed, or else to abstain."""
 
 import random
 from collections.abc import Sequence
@@ -17,17 +17,17 @@ from boundary_jax.trajectory import NO_SEARCH, SEARCH, Group, Question
 
 @dataclass(frozen=True, kw_only=True)
 class Joint(Bapo):
-    """BAPO's bonus, SAAS's penalty and AKBE's targets, all read off one group with search and one probe without."""
+    """BAPO's bonus, SAAS's penalty and AKBE's targets all come from one group with search and one probe without."""
 
-    no_search_size: Count = 8  # A full probe.
-    probe_size: Count = 2  # Rollouts drawn at a time.
-    known_share: PositiveShare = 0.75  # Of a full probe, that must be right.
+    no_search_size: Count = 8  # A full probe has this many rollouts.
+    probe_size: Count = 2  # A probe grows by this many rollouts at a time.
+    known_share: PositiveShare = 0.75  # An answer is known if this fraction of a full probe is right.
     # Probing stops once the full probe's label is this unlikely to differ.
     doubt: Annotated[float, Range("in [0, 0.5]", lambda x: 0 <= x <= 0.5)] = 0.05
-    memory: Share = 0.5  # How much of a question's history lasts from one visit to the next.
+    memory: Share = 0.5  # This fraction of a question's history lasts from one visit to the next.
     search_cost: float = 0.05
     aux_weight: float = 0.05
-    swap_prompt: bool = True  # Score no-search targets under the prompt that is used in deployment.
+    swap_prompt: bool = True  # If true, no-search targets are trained under the prompt that is used in deployment.
 
     def initial_state(self) -> State:
         return {**super().initial_state(), "probes": {}}
@@ -54,7 +54,7 @@ class Joint(Bapo):
     def _combine(
         self, group: Group, probe: Group, signal: Signal, state: State, rng: random.Random
     ) -> tuple[Signal, Signal]:
-        """The signals of a question's two groups, given BAPO's for the first."""
+        """Returns the signals of a question's two groups, given BAPO's for the one with search."""
         scores, recalled = self.scores(group), self.scores(probe)
         if max(recalled) > 0:
             signal = Signal(scores, reason="No IDK bonus: the probe found the answer.").shaped("idk_bonus", scores)

@@ -1,4 +1,4 @@
-"""What a method is: pure functions that ask for groups of rollouts and turn them into a signal."""
+"""A method is a set of pure functions that request groups of rollouts and turn them into rewards and advantages."""
 
 import abc
 import hashlib
@@ -26,59 +26,59 @@ from boundary_jax.trajectory import (
 
 Scorer = Callable[[Sequence[tuple[Question, Trajectory]]], Sequence[Score]]
 
-DECISIONS = "decisions"  # A method with a decider keeps what that needs under this key of its state.
+DECISIONS = "decisions"  # A method with a decider keeps the decider's data under this key of its state.
 
 
 @dataclass(frozen=True)
 class Draw:
-    """A request for rollouts of the batch's question `index`. They join its group, or replace it."""
+    """A draw requests rollouts of the batch's question `index`. They join its group, or replace it."""
 
     index: int
     variant: str  # This names the prompt.
     size: int
     replace: bool = False
-    prefix: tuple[Span, ...] = ()  # The first spans of a rollout of that group, from which they branch.
-    opening: str = ""  # Text that they are made to write first.
+    prefix: tuple[Span, ...] = ()  # The new rollouts branch from these first spans of a rollout of that group.
+    opening: str = ""  # They are forced to write this text first.
     greedy: bool = False  # They are decoded as in deployment, and stay out of the RL loss.
 
 
 @dataclass(frozen=True)
 class Target:
-    """A rollout to imitate. A mini-batch adds the mean over its targets of weight * per-token NLL."""
+    """A target is a rollout to imitate (SFT). A mini-batch adds its targets' mean of weight * per-token NLL."""
 
-    rollout: int  # Its place in the group.
+    rollout: int  # This is its index in the group.
     weight: float
     variant: str  # It is trained under this prompt, which need not be the one that it was sampled under.
-    rejected: int | None = None  # For `loss.dpo_beta`: a worse rollout, in the question's group with search.
+    rejected: int | None = None  # DPO (`loss.dpo_beta`) uses this worse rollout of the question's group with search.
 
 
 @dataclass(frozen=True)
 class Choice:
-    """The action to teach at a decision. A mini-batch adds the mean over its choices of weight * NLL at the fork."""
+    """A choice is the action to teach at a decision. A mini-batch adds the mean of weight * NLL at their forks."""
 
     rollout: int
-    decision: int  # Its place in the rollout's decisions.
+    decision: int  # This is its index in the rollout's decisions.
     action: Action
     weight: float
-    earned: Mapping[Action, float] = field(default_factory=dict)  # For the record: what each branch earned.
+    earned: Mapping[Action, float] = field(default_factory=dict)  # These are the branches' returns, for the log.
 
 
 @dataclass(frozen=True)
 class Signal:
-    """What a method makes of one group."""
+    """A signal holds a group's rewards, advantages, label and supervised targets."""
 
     rewards: Sequence[float]
     label: str | None = None
     reinforce: bool = True  # False keeps the group out of the RL loss.
     targets: Sequence[Target] = ()
-    reason: str = ""  # For the report: why the group got this label, bonus or target.
-    parts: Mapping[str, Sequence[float]] = field(default_factory=dict)  # What `shaped` has added to each reward.
-    estimator: Estimator = standardize  # From the rewards to the rollouts' advantages.
+    reason: str = ""  # It tells the report's reader why the group got this label, bonus or target.
+    parts: Mapping[str, Sequence[float]] = field(default_factory=dict)  # These are the terms that `shaped` has added.
+    estimator: Estimator = standardize  # It turns the rewards into the rollouts' advantages.
     span_advantages: Mapping[Span, float] | None = None  # These replace the rollouts'. A span left out has 0.
     choices: Sequence[Choice] = ()
 
     def shaped(self, name: str, rewards: Sequence[float]) -> "Signal":
-        """With new rewards. The change is logged and shown under `name`."""
+        """Returns a copy with new rewards (reward shaping). The change is logged and shown under `name`."""
         change = [new - old for new, old in zip(rewards, self.rewards, strict=True)]
         return replace(self, rewards=rewards, parts={**self.parts, name: change})
 
@@ -99,10 +99,10 @@ class Method(abc.ABC):
 
     @abc.abstractmethod
     def correctness(self, outcome: Outcome, golds: Sequence[str]) -> float:
-        """A rollout's reward before any boundary term. Its mean is the validation score."""
+        """Returns a rollout's outcome reward, before any boundary term. Its mean is the validation score."""
 
     def scorer(self) -> Scorer:
-        """Returns what scores all the new rollouts of a batch at once. Unlike the other functions, it may do I/O."""
+        """Returns the reward function for a batch's new rollouts. Unlike the other functions, it may do I/O."""
         return lambda rollouts: [Score(self.correctness(rollout.outcome, asked.golds)) for asked, rollout in rollouts]
 
     def prompts(self) -> Mapping[str, str]:
@@ -110,27 +110,27 @@ class Method(abc.ABC):
         return {}
 
     def request(self, questions: Sequence[Question], groups: Sequence[Group], state: State) -> list[Draw]:
-        """The draws to make next, given the groups so far. It is called until it returns none."""
+        """Returns the draws to make next, given the groups so far. It is called until it returns none."""
         return [] if groups else [Draw(index, SEARCH, self.group_size) for index in range(len(questions))]
 
     def signal(self, groups: Sequence[Group], state: State, rng: random.Random) -> list[Signal]:
-        """One signal per group, for a whole batch."""
+        """Returns one signal for each group of a whole batch."""
         return [Signal(self.scores(group)) for group in groups]
 
     def decider(self, state: State, training: bool = False) -> Decider | None:
-        """What chooses between answering, searching and abstaining. With None, the policy's own tokens do."""
+        """Returns what chooses between answering, searching and abstaining. With None, the policy's own tokens do."""
         return None
 
     def frozen_sizes(self) -> dict[str, int]:
-        """Rollouts per question, with and without search, to take from `frozen.model`. `signal` gets them too."""
+        """Returns how many rollouts a question takes from `frozen.model`, by prompt. `signal` gets them too."""
         return {}
 
     def remember(self, state: State, groups: Sequence[Group]) -> State:
-        """The state after a batch, for a method that keeps a history of its questions."""
+        """Returns the state after a batch, for a method that keeps a history of its questions."""
         return state
 
     def observe(self, state: State, step: int, score: float | None) -> State:
-        """The state after `step`, whose validation score is `score` (None if it did not validate)."""
+        """Returns the state after `step`, whose validation score is `score` (None if it did not validate)."""
         return state
 
     def initial_state(self) -> State:
@@ -145,7 +145,7 @@ class Method(abc.ABC):
 
 @dataclass(frozen=True, kw_only=True)
 class StagedMethod(Method):
-    """A method whose second stage starts at a validation plateau, or after `switch_step`."""
+    """A staged method starts its second stage at a validation plateau, or after `switch_step`."""
 
     patience: Count = 5
     switch_step: int | None = None
@@ -155,13 +155,13 @@ class StagedMethod(Method):
 
 
 def draw_both(questions: Sequence[Question], with_search: int, without: int) -> list[Draw]:
-    """For each question, one group under each prompt."""
+    """Requests, for each question, one group with search and one without."""
     sizes = {SEARCH: with_search, NO_SEARCH: without}
     return [Draw(index, variant, size) for index in range(len(questions)) for variant, size in sizes.items()]
 
 
 def pair_up(groups: Sequence[Group], frozen: bool = False) -> dict[int, tuple[Group, Group]]:
-    """Each question's (with search, without search) groups, by the question's place in the batch."""
+    """Returns each question's (with search, without search) groups, by the question's index in the batch."""
     found = {(group.index, group.variant): group for group in groups if group.frozen == frozen}
     for group in groups:
         if missing := [variant for variant in (SEARCH, NO_SEARCH) if (group.index, variant) not in found]:
@@ -173,12 +173,12 @@ def pair_up(groups: Sequence[Group], frozen: bool = False) -> dict[int, tuple[Gr
 
 
 def history_key(question: Question) -> str:
-    """For a method's state. Ids repeat between benchmarks, and rollouts read by `score` may have no wording."""
+    """Returns a question's key in a method's state. Ids repeat between benchmarks, and `score`'s rows may lack text."""
     return hashlib.blake2b(f"{question.id}: {question.text}".encode(), digest_size=8).hexdigest()
 
 
 def checked_signal(method: Method, groups: Sequence[Group], state: State, rng: random.Random) -> list[Signal]:
-    """`method.signal`, refusing rewards that would silently spoil the advantages."""
+    """Calls `method.signal`, and refuses rewards that are not finite, which would silently spoil the advantages."""
     signals = method.signal(groups, state, rng)
     for group, signal in zip(groups, signals, strict=True):
         for rollout, (_, reward) in enumerate(zip(group.trajectories, signal.rewards, strict=True)):

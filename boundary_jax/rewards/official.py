@@ -1,4 +1,4 @@
-"""The benchmarks' official scorer, which the papers' code uses. It serves comparisons with published figures only.
+"""This is the benchmarks' official scorer, which the papers' code uses. It serves comparisons with their figures only.
 
 It deletes ASCII punctuation and knows no other, so `3.5` matches `35`. Rewards and metrics use `answers` instead.
 """
@@ -14,7 +14,7 @@ _VERDICTS = frozenset({"yes", "no", "noanswer"})
 
 
 def normalize(text: str) -> str:
-    """The result is in lower case, with no ASCII punctuation, articles or extra whitespace."""
+    """Returns the text in lower case, with no ASCII punctuation, articles or extra whitespace."""
     return " ".join(_ARTICLES.sub(" ", text.lower().translate(_PUNCTUATION)).split())
 
 
@@ -28,14 +28,14 @@ def cover_match(answer: str | None, golds: Sequence[str]) -> float:
 
 
 def f1(answer: str | None, golds: Sequence[str]) -> float:
-    """The score is the best word-overlap F1 over the gold answers."""
+    """Returns the best word-overlap F1 over the gold answers."""
     if answer is None:
         return 0.0
     return max((overlap_f1(normalize(answer), normalize(gold)) for gold in golds), default=0.0)
 
 
 def overlap_f1(answer: str, gold: str) -> float:
-    """Both texts are already normalised. Yes and no earn no partial credit."""
+    """Returns the F1 of two texts that are already normalised. Yes and no earn no partial credit."""
     if answer != gold and _VERDICTS & {answer, gold}:
         return 0.0
     answer_words, gold_words = answer.split(), gold.split()

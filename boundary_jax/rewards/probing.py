@@ -1,9 +1,9 @@
-"""Whether the policy knows an answer without searching, from as few rollouts as will settle it."""
+"""A probe tests whether the policy knows an answer without searching, in as few rollouts as will settle it."""
 
 import math
 from typing import NamedTuple
 
-# Of a Beta prior on the chance of a right answer. Below 1 it is U-shaped: most facts are either known or not.
+# The chance of a right answer has a Beta(_PRIOR, _PRIOR) prior. Below 1 it is U-shaped: most facts are known or not.
 _PRIOR = 0.2
 
 
@@ -13,7 +13,7 @@ class Tally(NamedTuple):
 
 
 def chance_known(seen: Tally, earlier: Tally, size: int, share: float) -> float:
-    """The chance that a full probe of `size` rollouts, of which `seen` are drawn, has at least `share` right.
+    """Returns the chance that a full probe of `size` rollouts, of which `seen` are drawn, has at least `share` right.
 
     The others follow a beta-binomial distribution. `earlier` visits only shift that, so a full probe ignores them.
     """

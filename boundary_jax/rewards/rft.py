@@ -1,4 +1,4 @@
-"""Rejection fine-tuning: no RL, only imitation of the good rollouts of `frozen.model`."""
+"""Rejection fine-tuning uses no RL. It is SFT on the good rollouts of `frozen.model`."""
 
 import random
 from collections.abc import Sequence
@@ -28,7 +28,7 @@ class _FineTuning(EmGrpo):
 
 @dataclass(frozen=True, kw_only=True)
 class Rft(_FineTuning):
-    """SAAS's baseline: correct rollouts with and without search, all under the prompt that allows it."""
+    """SAAS's baseline imitates correct rollouts with and without search, all under the prompt that allows it."""
 
     group_size: int = 4
     no_search_size: Count = 4
@@ -39,7 +39,7 @@ class Rft(_FineTuning):
 
 @dataclass(frozen=True, kw_only=True)
 class ReliableRft(_FineTuning):
-    """BAPO's baseline: correct rollouts or, for a question that has none, abstentions."""
+    """BAPO's baseline imitates correct rollouts or, for a question that has none, abstentions."""
 
     def frozen_sizes(self) -> dict[str, int]:
         return {SEARCH: self.group_size}

@@ -1,4 +1,4 @@
-"""SAAS (arXiv 2605.29796): penalise the searches that the policy's own rollouts show to be unneeded."""
+"""SAAS (arXiv 2605.29796) penalises the searches that the policy's own rollouts show to be unneeded."""
 
 import enum
 import random
@@ -19,7 +19,7 @@ class Label(enum.StrEnum):
 
 
 def search_boundary(enabled: Group, disabled: Group, delta: int) -> tuple[Label, int | None]:
-    """A question's label, and how many searches it is known to need. Correct means EM, in any format."""
+    """Returns a question's label, and how many searches it is known to need. Correct means EM, in any format."""
     golds = enabled.question.golds
     known = sum(credit(exact_match, outcome, golds) for outcome in disabled.outcomes)
     searches = [outcome.searches for outcome in enabled.outcomes if credit(exact_match, outcome, golds)]
@@ -31,7 +31,7 @@ def search_boundary(enabled: Group, disabled: Group, delta: int) -> tuple[Label,
 
 
 def search_penalty(score: float, searches: int, needed: int | None, alpha: float) -> float:
-    """1[F1 = 1] * alpha * max(0, N_i - needed), or 0 where the need is unknown."""
+    """Returns 1[F1 = 1] * alpha * max(0, N_i - needed), or 0 where the need is unknown."""
     return alpha * max(0, searches - needed) if score == 1 and needed is not None else 0.0
 
 
@@ -54,7 +54,7 @@ class Saas(StagedMethod):
     no_search_size: Count = 4
     alpha: float = 0.05
     delta: Count = 2
-    frozen_labels: bool = False  # Take the labels from `frozen.model`, and not from the current policy.
+    frozen_labels: bool = False  # If true, the labels come from `frozen.model`, and not from the current policy.
 
     def correctness(self, outcome: Outcome, golds: Sequence[str]) -> float:
         return credit(f1, outcome, golds)

@@ -1,9 +1,9 @@
-"""The one-way switch from a method's first stage to its second."""
+"""A method switches from its first stage to its second once, and never back."""
 
 from collections.abc import Mapping
 from typing import Any
 
-State = Mapping[str, Any]  # Checkpointed as JSON. It has at least the key "stage".
+State = Mapping[str, Any]  # A method's state is checkpointed as JSON. It has at least the key "stage".
 
 
 def initial_state(stage: int = 1) -> State:
@@ -11,7 +11,7 @@ def initial_state(stage: int = 1) -> State:
 
 
 def advance(state: State, step: int, score: float | None, patience: int, switch_step: int | None) -> State:
-    """The state after `step`, whose validation score is `score` (None if it did not validate).
+    """Returns the state after `step`, whose validation score is `score` (None if it did not validate).
 
     Stage 2 starts after `switch_step` if that is set, and otherwise after `patience` scores in a row
     with no new best.
