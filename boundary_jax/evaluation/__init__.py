@@ -1,1 +1,1 @@
-"""Metrics over rollouts."""
+"""This package evaluates an agent, and computes metrics over rollouts."""

@@ -36,7 +36,7 @@ class Evaluator:
     sampling: Sampling = GREEDY
 
     def evaluate(self, questions: Sequence[Question]) -> Evaluation:
-        """Returns one scored rollout for each question."""
+        """Returns one rollout for each question, with its reward."""
         with tqdm(total=len(questions), desc="evaluate", unit="question", leave=False, disable=None) as bar:
             return self._sample(list(enumerate(questions)), bar)
 
@@ -62,7 +62,7 @@ class Evaluator:
         return rows
 
     def _sample(self, numbered: Sequence[tuple[int, Question]], bar: tqdm) -> Evaluation:
-        # A training seed has its step, from 1, where these have 0.
+        # Training's seeds hold the step, from 1, where these hold 0, so the two never collide.
         tasks = [Task(question, SEARCH, (self.seed, 0, index, 0)) for index, question in numbered]
         rollouts = self.agent.run(tasks, self.sampling, lambda _: bar.update())
         groups = [Group(*pair, SEARCH, (rollout,)) for pair, rollout in zip(numbered, rollouts, strict=True)]
@@ -70,7 +70,7 @@ class Evaluator:
         return groups, [Signal(self.method.scores(group), reinforce=False) for group in groups]
 
     def _add_own_answers(self, rows: Sequence[Row]) -> None:
-        """The answers are greedy, and from memory. A query too long to be a prompt has none."""
+        """Adds the greedy no-search answer to each question and query. A query too long for a prompt gets None."""
         holders = [*rows, *(search for row in rows for search in row["searches"])]
         texts = [holder.get("query") or holder["question"] for holder in holders]
         questions = [Question(text[:40], text, ()) for text in dict.fromkeys(texts)]

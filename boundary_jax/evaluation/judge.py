@@ -1,4 +1,4 @@
-"""An LLM judge behind any OpenAI-compatible endpoint. Its replies are cached, and a failed request is no verdict."""
+"""The LLM judge is any OpenAI-compatible endpoint. Its replies are cached, and a failed request is no verdict."""
 
 import json
 import re
@@ -31,7 +31,7 @@ _DENIAL = re.compile(r"\b(?:not|incorrect|wrong|different)\b|n['\u2019]t\b")
 
 
 def read_verdict(reply: str) -> bool | None:
-    """The verdict opens or ends what follows any reasoning. A reply that says both must end by naming one."""
+    """Returns the yes or no that opens or ends a reply after any reasoning. One that says both must end by choosing."""
     if "<think>" in (said := reply.rpartition("</think>")[2].lower()):
         return None
     if decision := _DECISION.search(said):
@@ -45,7 +45,7 @@ def read_verdict(reply: str) -> bool | None:
 
 
 def _prompts(row: dict[str, Any]) -> dict[str, list[str]]:
-    """By the count that each decides. What exact match settles is not asked."""
+    """Returns a row's prompts, by the count that each decides. What exact match settles is not asked."""
 
     def prompt(task: str, **material: object) -> str:
         return f"{json.dumps(material, ensure_ascii=False, indent=1)}\n\n{task}"
@@ -82,7 +82,7 @@ class Judge:
         self._retries = Retries(self._endpoint.name)
 
     def check(self) -> None:
-        """Raises now what would otherwise come after all the sampling."""
+        """Sends one request, so that a bad endpoint fails now and not after all the sampling."""
         self._replies(["Is two more than one?"])
 
     def add_verdicts(self, rows: Sequence[dict[str, Any]]) -> None:

@@ -1,4 +1,4 @@
-"""Averages over rollouts. Shares run from 0 to 1."""
+"""These metrics are averages over rollouts. Rates run from 0 to 1."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -11,11 +11,11 @@ from boundary_jax.rewards.answers import cover_match, exact_match, f1, unhedged_
 from boundary_jax.rewards.method import Signal
 from boundary_jax.trajectory import SEARCH, Author, Ending, Group, Outcome
 
-Means = Mapping[str, Any]  # Of counts over rollouts: a number each, or an array with one for each resample.
+Means = Mapping[str, Any]  # It maps a count to its mean over rollouts: a number, or an array with one per resample.
 
 
 def answer_counts(outcome: Outcome, golds: Sequence[str]) -> dict[str, float]:
-    """What one rollout adds to the metrics. EM and F1 ignore the format."""
+    """Returns what one rollout adds to the metrics. EM and F1 ignore the format."""
     em = unhedged_credit(exact_match, outcome, golds)
     return {
         "em": em,
@@ -30,12 +30,12 @@ def answer_counts(outcome: Outcome, golds: Sequence[str]) -> dict[str, float]:
 
 
 def ratio(numerator: Any, denominator: Any) -> Any:
-    """NaN where there is nothing to divide by."""
+    """Returns the quotient, or NaN where the denominator is 0."""
     return numerator / np.where(denominator == 0, np.nan, denominator)
 
 
 def reliability(accuracy: Any, right_answer: Any, idk_rate: Any) -> dict[str, Any]:
-    """BAPO's (1 - rho) precision + rho accuracy, where precision = right answers / (1 - rho)."""
+    """Returns BAPO's precision = right answers / (1 - rho), and reliability = (1 - rho) precision + rho accuracy."""
     return {"precision": ratio(right_answer, 1 - idk_rate), "reliability": right_answer + idk_rate * accuracy}
 
 
@@ -63,7 +63,7 @@ def answer_metrics(groups: Sequence[Group], signals: Sequence[Signal]) -> dict[s
 
 
 def batch_metrics(groups: Sequence[Group], signals: Sequence[Signal]) -> dict[str, float]:
-    """A training batch. Plain names describe the rollouts that could search, as a deployed agent can."""
+    """Returns a training batch's metrics. Names with no prefix describe the rollouts under the `search` prompt."""
     metrics: dict[str, float] = {}
     prefixes = ["frozen/" * group.frozen + f"{group.variant}/" * (group.variant != SEARCH) for group in groups]
     for prefix in sorted(set(prefixes)):

@@ -1,4 +1,4 @@
-"""Rollouts as JSON rows: what a run saves, and what `score` reads and writes."""
+"""This module converts rollouts to and from JSON rows, which a run saves and `score` reads and writes."""
 
 import itertools
 import random
@@ -29,14 +29,15 @@ from boundary_jax.trajectory import (
     variant_name,
 )
 
-# A method may read these too.
+# A row keeps these fields of a trajectory, since a method may read them.
 _KEPT = ("weight_version", "truncated_results", "unknown_tokens", "query_confidence", "greedy")
 _NO_ID = -1  # Rows keep how many tokens a span had, and not which.
 
 
 def rollout_records(groups: Sequence[Group], signals: Sequence[Signal]) -> Iterator[dict[str, Any]]:
     for group, signal in zip(groups, signals, strict=True):
-        for rollout, (trajectory, verdict) in enumerate(zip(group.trajectories, _verdicts(group, signal), strict=True)):
+        rewards = _reward_fields(group, signal)
+        for rollout, trajectory in enumerate(group.trajectories):
             yield {
                 "question_id": group.question.id,
                 "question_index": group.index,
@@ -59,14 +60,14 @@ def rollout_records(groups: Sequence[Group], signals: Sequence[Signal]) -> Itera
                     for span in trajectory.spans
                     if span.search
                 ],
-                **verdict,
+                **rewards[rollout],
                 **({"turn_scores": trajectory.score.turns} if trajectory.score and trajectory.score.turns else {}),
                 **_decision_records(trajectory, [choice for choice in signal.choices if choice.rollout == rollout]),
             }
 
 
 def _decision_records(trajectory: Trajectory, choices: Sequence[Choice]) -> dict[str, Any]:
-    """Each decision gives its draft, the agent's estimates and, in training, what its branches earned."""
+    """Returns each decision's draft, the critic's estimates and, in training, the returns of its branches."""
     if not trajectory.decisions:
         return {}
 
@@ -87,7 +88,7 @@ def _decision_records(trajectory: Trajectory, choices: Sequence[Choice]) -> dict
     return {"confidence": trajectory.confidence, "decisions": decisions}
 
 
-def _verdicts(group: Group, signal: Signal) -> list[dict[str, Any]]:
+def _reward_fields(group: Group, signal: Signal) -> list[dict[str, Any]]:
     advantages, targets = signal.advantages, {target.rollout for target in signal.targets}
     return [
         {
@@ -111,25 +112,25 @@ def score_file(
 ) -> list[dict[str, Any]]:
     """Returns the file's rows in their order, each with what the method makes of it. The file is one batch.
 
-    `overlong` holds the limit and the share of DAPO's length penalty.
+    `overlong` holds the token limit and the buffer's fraction of it, for DAPO's overlong penalty.
     """
     questions: dict[tuple[str, ...], tuple[int, Question]] = {}
     members: dict[tuple[int, Question, str, bool], list[tuple[dict[str, Any], Trajectory]]] = {}
     rows = []
-    for location, record in read_records(path):
+    for where, record in read_records(path):
         row = fields_of(record)
         if row.get("question_id") is None:
-            raise InputError(f"{location}: no question_id")
-        asked = _question(row, location)
+            raise InputError(f"{where}: no question_id")
+        asked = _question(row, where)
         index, question = questions.setdefault((asked.id, str(row.get("question_index"))), (len(questions), asked))
         if sorted(asked.golds) != sorted(question.golds):
-            raise InputError(f"{location}: question {question.id} had other golden_answers in an earlier row")
+            raise InputError(f"{where}: question {question.id} had other golden_answers in an earlier row")
         enabled = True if row.get("search_enabled") is None else row["search_enabled"]
         if enabled not in (True, False):
-            raise InputError(f"{location}: search_enabled must be true or false, got {enabled!r}")
+            raise InputError(f"{where}: search_enabled must be true or false, got {enabled!r}")
         variant = str(row["variant"]) if enabled and row.get("variant") else variant_name(bool(enabled))
         key = (index, question, variant, row.get("frozen") is True)
-        members.setdefault(key, []).append((record, _trajectory(row, location, protocol, question)))
+        members.setdefault(key, []).append((record, _trajectory(row, where, protocol, question)))
         rows.append(record)
     if not rows:
         raise InputError(f"{path} holds no rollouts")
@@ -143,20 +144,20 @@ def score_file(
     if overlong[1]:
         signals = [dapo.penalize_length(*pair, *overlong) for pair in zip(groups, signals, strict=True)]
     for held, group, signal in zip(members.values(), groups, signals, strict=True):
-        for (row, _), verdict in zip(held, _verdicts(group, signal), strict=True):
-            row.update(verdict)
+        for (row, _), fields in zip(held, _reward_fields(group, signal), strict=True):
+            row.update(fields)
     return rows
 
 
-def _question(row: Mapping[str, Any], location: str) -> Question:
+def _question(row: Mapping[str, Any], where: str) -> Question:
     text, source = (row[key] if isinstance(row.get(key), str) else "" for key in ("question", "benchmark"))
     titles = row["supporting_titles"] if isinstance(row.get("supporting_titles"), list) else []
-    return Question(str(row["question_id"]), text, tuple(golds_of(row, location)), source, tuple(map(str, titles)))
+    return Question(str(row["question_id"]), text, tuple(golds_of(row, where)), source, tuple(map(str, titles)))
 
 
-def _trajectory(row: Mapping[str, Any], location: str, protocol: TagProtocol, question: Question) -> Trajectory:
-    """A run's own row gives a method what it saw in training, apart from token ids, log-probs and decisions."""
-    spans = _spans(row, location, protocol)
+def _trajectory(row: Mapping[str, Any], where: str, protocol: TagProtocol, question: Question) -> Trajectory:
+    """Rebuilds a rollout. A run's own row restores all that a method saw, except token ids, log-probs and decisions."""
+    spans = _spans(row, where, protocol)
     trajectory = Trajectory(against_golds(protocol.parse(spans), question.golds))
     own = row if row.get("spans") is not None else {}
     try:
@@ -165,12 +166,12 @@ def _trajectory(row: Mapping[str, Any], location: str, protocol: TagProtocol, qu
             spans = tuple(replace(span, tokens=(_NO_ID,) * n) for span, n in zip(spans, counts, strict=True))
         ending = Ending(own["ending"]) if own.get("ending") else None
     except (TypeError, ValueError, IndexError) as error:
-        raise InputError(f"{location}: its ending, span_tokens or passage_lengths do not fit its spans") from error
+        raise InputError(f"{where}: its ending, span_tokens or passage_lengths do not fit its spans") from error
     return replace(trajectory, spans=spans, ending=ending, **{name: own[name] for name in _KEPT if name in own})
 
 
 def _with_searches(spans: Sequence[Span], lengths: list[list[list[int]]] | None) -> Iterator[Span]:
-    """Each result block gets back its query, from the turn before it, and its passages."""
+    """Yields the spans, and gives each result block back its passages, and its query from the turn before."""
     turn, number = "", 0
     for span in spans:
         if span.author is Author.SEARCH:
@@ -190,7 +191,7 @@ def _cut_passages(body: str, lengths: Sequence[Sequence[int]]) -> Iterator[Passa
 
 
 def _guess_passages(body: str) -> Iterator[Passage]:
-    """Text alone does not say where a title ends, so the first colon is taken. A block with no ranks is one passage."""
+    """Parses passages from text alone. A title ends at the first colon, and a block with no ranks is one passage."""
     unranked, *ranked = re.split(r"(?m)^\[\d+\] ", body)
     if unranked.strip() not in ("", "No results."):
         yield Passage("", unranked.strip())
@@ -199,18 +200,18 @@ def _guess_passages(body: str) -> Iterator[Passage]:
         yield Passage(title, text) if colon else Passage("", entry)
 
 
-def _spans(row: Mapping[str, Any], location: str, protocol: TagProtocol) -> tuple[Span, ...]:
-    """A run's own rows say who wrote what. For any other, the tags decide."""
+def _spans(row: Mapping[str, Any], where: str, protocol: TagProtocol) -> tuple[Span, ...]:
+    """Returns a response's spans. A run's own rows say who wrote what, and for any other the tags decide."""
     response = row.get("response")
     if not isinstance(response, str):
-        raise InputError(f"{location}: no response; expected tagged text")
+        raise InputError(f"{where}: no response; expected tagged text")
     if row.get("spans") is None:
         return tuple(protocol.split(response))
     try:
         authors = [Author(author) for author, _ in row["spans"]]
         cuts = [0, *itertools.accumulate(int(length) for _, length in row["spans"])]
     except (TypeError, ValueError) as error:
-        raise InputError(f"{location}: spans must be [author, characters] pairs, or absent") from error
+        raise InputError(f"{where}: spans must be [author, characters] pairs, or absent") from error
     if cuts[-1] != len(response):
-        raise InputError(f"{location}: spans cover {cuts[-1]} characters, but the response has {len(response)}")
+        raise InputError(f"{where}: spans cover {cuts[-1]} characters, but the response has {len(response)}")
     return tuple(Span(author, response[cuts[i] : cuts[i + 1]]) for i, author in enumerate(authors))

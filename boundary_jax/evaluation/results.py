@@ -1,4 +1,4 @@
-"""From saved transcripts to metrics, bootstrap intervals and paired differences. It needs no model."""
+"""This module computes metrics, bootstrap intervals and paired differences from saved rollouts, with no model."""
 
 import json
 import math
@@ -26,13 +26,13 @@ _OFFICIAL = ("official/em", "official/f1")
 
 
 class Estimate(NamedTuple):
-    value: float  # NaN where it is a share of nothing.
+    value: float  # It is NaN for a ratio whose denominator is 0.
     low: float
     high: float
 
 
 def row_counts(row: Row) -> dict[str, float]:
-    """What one transcript adds to the metrics."""
+    """Returns what one saved rollout adds to the metrics."""
     golds, searches = row["golden_answers"], row["searches"]
     outcome = against_golds(Outcome(row["prediction"], row["valid"], row["abstained"], row["tool_calls"]), golds)
     counts = answer_counts(outcome, golds) | {"reward": row["reward"], "tokens": row["tokens"]}
@@ -53,7 +53,7 @@ def shown(searches: Sequence[Row]) -> str:
 
 
 def _enough(row: Row, earlier: Sequence[Row]) -> bool:
-    """Whether they found every supporting title or, for a question that lists none, a gold answer."""
+    """Returns whether these searches found every supporting title or, for a question that lists none, a gold answer."""
     if not row["supporting_titles"]:
         return any(holds_answer(shown(earlier), gold) for gold in row["golden_answers"])
     found = {normalize(passage["title"]) for search in earlier for passage in search["passages"]}
@@ -61,7 +61,7 @@ def _enough(row: Row, earlier: Sequence[Row]) -> bool:
 
 
 def _judged_counts(row: Row, counts: Mapping[str, float]) -> dict[str, float]:
-    """A verdict that could not be read is None. An answer then keeps its EM, and a search is left out."""
+    """Returns the judge's counts. With an unreadable verdict, an answer keeps its EM and a search is left out."""
     verdicts = row["verdicts"]
     asked = [verdict for kind in verdicts.values() for verdict in kind]
     right, known = (float(bool(counts.get(name)) or True in verdicts[name]) for name in ("em", "known"))
@@ -92,7 +92,7 @@ def _metrics(means: Means) -> dict[str, Any]:
 
 
 def _resampled(rows: Sequence[Row]) -> dict[str, np.ndarray]:
-    """Each metric on the rows themselves, and then on each resample. Equally many rows get the same resamples."""
+    """Returns each metric on the rows, and then on each resample. Equally many rows get the same resamples."""
     counts, rng = pd.DataFrame(map(row_counts, rows), dtype=float), np.random.default_rng(0)
     table, size = counts.to_numpy(), len(rows)
     sums = [np.bincount(rng.integers(size, size=size), minlength=size) @ table for _ in range(RESAMPLES)]
@@ -106,7 +106,7 @@ def _estimate(values: np.ndarray) -> Estimate:
 
 
 def estimates(rows: Sequence[Row]) -> dict[str, Estimate]:
-    """With 95% bootstrap intervals over questions."""
+    """Returns each metric with its 95% bootstrap interval over questions."""
     return {name: _estimate(values) for name, values in _resampled(rows).items()}
 
 
@@ -116,7 +116,7 @@ def point_values(rows: Sequence[Row]) -> dict[str, float]:
 
 
 def official_values(rows: Sequence[Row]) -> dict[str, float]:
-    """These are `point_values` with the benchmarks' official EM and F1, and what follows from them, for ours."""
+    """Returns `point_values` with the benchmarks' official EM and F1 substituted for ours in every metric."""
     counts = pd.DataFrame(map(row_counts, rows), dtype=float)
     counts["em"], counts["f1"] = counts["official/em"], counts["official/f1"]
     counts["right_answer"] = counts["em"] * (1 - counts["idk_rate"])
@@ -124,7 +124,7 @@ def official_values(rows: Sequence[Row]) -> dict[str, float]:
 
 
 def paired(rows: Sequence[Row], baseline: Sequence[Row]) -> list[Sequence[Row]]:
-    """Both in one order."""
+    """Returns both sets of rows in one order, or raises if their questions differ."""
     ordered = [sorted(side, key=lambda row: (row["question"], row["question_id"])) for side in (rows, baseline)]
     first, second = ([(row["question"], sorted(row["golden_answers"])) for row in side] for side in ordered)
     if first != second:
@@ -133,13 +133,13 @@ def paired(rows: Sequence[Row], baseline: Sequence[Row]) -> list[Sequence[Row]]:
 
 
 def differences(rows: Sequence[Row], baseline: Sequence[Row]) -> dict[str, Estimate]:
-    """Each resample takes the same questions from both."""
+    """Returns each metric's difference by a paired bootstrap, whose resamples take the same questions from both."""
     ours, theirs = map(_resampled, paired(rows, baseline))
     return {name: _estimate(values - theirs[name]) for name, values in ours.items() if name in theirs}
 
 
 def by_input(rows: Sequence[Row]) -> dict[str, list[Row]]:
-    """An input that mixes benchmarks is followed by each of them, as INPUT/BENCHMARK."""
+    """Groups rows by their input. An input that mixes benchmarks is followed by each of them, as INPUT/BENCHMARK."""
     parts: dict[str, list[Row]] = {}
     for name in dict.fromkeys(row["input"] for row in rows):
         own = parts[name] = [row for row in rows if row["input"] == name]
@@ -155,14 +155,14 @@ def transcripts_of(result: Path) -> Path:
 
 @dataclass(frozen=True)
 class Result:
-    """What `eval` wrote."""
+    """A result holds the summary and the rollouts that `eval` wrote."""
 
     summary: Mapping[str, Any]
     rows: Sequence[Row]
 
 
 def read_result(path: str | Path) -> Result:
-    """Refuses rollouts that are not the very ones which the summary was made from."""
+    """Reads a result, and refuses rollouts that are not the very ones which the summary was made from."""
     path = Path(path).expanduser()
     try:
         summary = json.loads(path.read_text(encoding="utf-8-sig"))
