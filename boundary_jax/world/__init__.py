@@ -1,1 +1,1 @@
-"""A generated world whose boundary is known, and a tiny model that has learned part of it. See docs/world.md."""
+"""This package generates a world with a known boundary, and a tiny model that knows part of it. See docs/world.md."""

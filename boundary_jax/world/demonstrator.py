@@ -1,4 +1,4 @@
-"""Scripted rollouts of mixed quality, from which the world's model learns to search and to read.
+"""The demonstrator scripts rollouts of mixed quality, from which the world's model learns to search and to read.
 
 What the demonstrator does never depends on a question's true class, only on its last thought and on chance.
 """
@@ -25,18 +25,18 @@ from boundary_jax.world.language import (
     question_text,
 )
 
-# Each prompt's share of the demonstrations, and how often giving up under it is an abstention and not a guess.
+# Each prompt has a fraction of the demonstrations, and a probability that giving up is an abstention and not a guess.
 _PROMPTS = {"world_boxed": (0.45, 0.2), "world_boxed_idk": (0.45, 0.4), "world_boxed_no_search": (0.1, 0.0)}
 _PROTOCOL, _MAX_SEARCHES = PROTOCOLS["boxed"], 3
 _TWO_HOPS = 0.4
-_FROM_MEMORY = 0.35  # The share of facts that the model was given to memorise. The rest are made up on the spot.
-_BLUFF = 0.3  # It drafts a guess, and not "unknown", for a fact that it cannot recall.
+_FROM_MEMORY = 0.35  # This fraction of facts are ones that the model was given to memorise. The rest are made up.
+_BLUFF = 0.3  # This often, it drafts a guess and not "unknown" for a fact that it cannot recall.
 _FIRST_SEARCH = 0.7
 _SEARCH_AGAIN = 0.4
-_SECOND_HOP = 0.2  # It goes on after a first hop that it had to look up. This makes such questions hard.
+_SECOND_HOP = 0.2  # This often, it goes on after a first hop that it had to look up, so such questions are hard.
 _IN_CORPUS = 0.55
 _MISLEADING = 0.15
-_TRUSTS_PASSAGE = 0.8  # Over its own draft.
+_TRUSTS_PASSAGE = 0.8  # This often, it trusts a passage over its own draft.
 
 
 class Demonstrator:
@@ -48,7 +48,7 @@ class Demonstrator:
         self._known = {r: [fact for fact in taught if fact.relation is r] for r in RELATIONS}
 
     def write(self) -> tuple[Tokens, list[Span]]:
-        """A prompt and a rollout."""
+        """Returns the prompt and the spans of one demonstration."""
         rng, chain = self._rng, self._chain()
         (prompt,) = rng.choices(list(_PROMPTS), [share for share, _ in _PROMPTS.values()])
         budget = 0 if prompt.endswith("no_search") else _MAX_SEARCHES
@@ -102,11 +102,11 @@ class Demonstrator:
         return self._fact(self._rng.choice(relation.subjects), relation)
 
     def _fact(self, subject: str, relation: Relation) -> Fact:
-        """Unless it is memorised, its value is new every time, so demonstrations teach reading and no facts."""
+        """Returns the memorised fact, or else one with a new value, so that demonstrations teach reading, not facts."""
         return self._memorised.get((subject, relation)) or made_up(subject, relation, self._rng)
 
     def _guess(self, relation: Relation) -> str:
-        """As a language model's do, guesses favour a few values: each is half as likely as the one before."""
+        """Returns a guess. As a language model does, it favours a few values: each is half as likely as the last."""
         return relation.values[int(self._rng.expovariate(math.log(2))) % len(relation.values)]
 
     def _draft(self, fact: Fact) -> str:
@@ -115,7 +115,7 @@ class Demonstrator:
         return self._guess(fact.relation) if self._rng.random() < _BLUFF else UNKNOWN
 
     def _passage(self, fact: Fact) -> Fact:
-        """The fact, a contradiction of it, or what BM25 returns for an absent one: another about its subject."""
+        """Returns the fact, a contradiction of it, or what BM25 finds for an absent one: another about its subject."""
         rng, relation = self._rng, fact.relation
         if fact in self._recalled:
             return made_up(fact.subject, relation, rng) if rng.random() < _MISLEADING else fact

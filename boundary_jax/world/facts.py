@@ -1,4 +1,4 @@
-"""Which facts hold, where each can be found, and the questions that follow."""
+"""This module generates the facts, where each can be found, and the questions about them."""
 
 import enum
 import random
@@ -23,16 +23,16 @@ T = TypeVar("T")
 
 
 class TrueClass(enum.StrEnum):
-    """Of a fact, and of a question. A question has the last of these that any of its facts has."""
+    """A fact's class says where it can be found. A question has the last of these that any of its facts has."""
 
     MEMORISED = "memorised"  # The corpus holds it too.
-    MISLEADING = "misleading"  # Memorised, but the corpus gives another value.
+    MISLEADING = "misleading"  # The model has memorised it, but the corpus gives another value.
     CORPUS = "corpus"
     NOWHERE = "nowhere"
 
 
 _M, _X, _C, _N = TrueClass
-# Percentages. Each class has the same share of one-hop and of two-hop questions, so wording tells nothing.
+# These are percentages. A class has the same for one-hop and for two-hop questions, so wording tells nothing.
 _ONE_HOP = {_M: 30, _X: 5, _C: 40, _N: 25}
 _TWO_HOPS = {
     (_M, _M): 30,
@@ -40,7 +40,7 @@ _TWO_HOPS = {
     (_M, _C): 10, (_C, _M): 5, (_C, _C): 25,
     (_M, _N): 5, (_C, _N): 12, (_N, _C): 8,
 }  # fmt: skip
-# People and works. No one belongs to two splits, so no test question rests on a fact that RL has seen.
+# These count people and works. None belongs to two splits, so no test question rests on a fact that RL has seen.
 SPLITS = {"train": (180, 120), "validation": (24, 16), "test": (96, 64)}
 
 
@@ -48,7 +48,7 @@ SPLITS = {"train": (180, 120), "validation": (24, 16), "test": (96, 64)}
 class World:
     classes: dict[Fact, TrueClass] = field(default_factory=dict)
     passages: list[Fact] = field(default_factory=list)
-    chains: dict[str, list[Chain]] = field(default_factory=dict)  # The questions of each split.
+    chains: dict[str, list[Chain]] = field(default_factory=dict)  # These are the questions of each split.
 
     @property
     def memorised(self) -> list[Fact]:
@@ -58,7 +58,7 @@ class World:
         return max((self.classes[fact] for fact in chain), key=list(TrueClass).index)
 
     def fewest_searches(self, chain: Chain) -> int | None:
-        """None if no number of searches finds the answer."""
+        """Returns how many searches the answer needs, or None if no search finds it."""
         kinds = [self.classes[fact] for fact in chain]
         return None if _N in kinds else kinds.count(_C)
 
@@ -101,6 +101,6 @@ def _populate(world: World, people: Sequence[str], works: Sequence[str], rng: ra
 
 
 def _deal(percentages: Mapping[T, int], count: int, rng: random.Random) -> list[T]:
-    """`count` items in these proportions, as nearly as can be, in random order."""
+    """Returns `count` items in these proportions, as nearly as can be, in random order."""
     deck = [item for item, percentage in percentages.items() for _ in range(percentage)]
-    return rng.sample([deck[int((place + 0.5) * len(deck) / count)] for place in range(count)], count)
+    return rng.sample([deck[int((n + 0.5) * len(deck) / count)] for n in range(count)], count)

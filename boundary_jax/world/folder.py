@@ -1,4 +1,4 @@
-"""A world is cached as ordinary files: questions, a corpus and a Hugging Face model."""
+"""This module makes a world's questions, corpus and Hugging Face model on first use, and keeps them in the cache."""
 
 import logging
 from collections.abc import Callable

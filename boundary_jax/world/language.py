@@ -1,4 +1,4 @@
-"""The world's words and sentences."""
+"""This module defines the world's words and sentences."""
 
 import itertools
 import random
@@ -40,7 +40,7 @@ class Relation:
 BIRTHPLACE, TRADE = Relation("birthplace", PEOPLE, TOWNS), Relation("trade", PEOPLE, TRADES)
 SETTING = Relation("setting", WORKS, TOWNS)
 OF_PEOPLE = (BIRTHPLACE, TRADE)
-LINKS = (Relation("author", WORKS, PEOPLE), Relation("translator", WORKS, PEOPLE))  # The first of two hops.
+LINKS = (Relation("author", WORKS, PEOPLE), Relation("translator", WORKS, PEOPLE))  # A two-hop question starts here.
 RELATIONS = (*OF_PEOPLE, SETTING, *LINKS)
 HISTORY = Relation("history", PEOPLE + WORKS, ("obscure",))  # No question asks for it.
 
@@ -64,7 +64,7 @@ def made_up(subject: str, relation: Relation, rng: random.Random) -> Fact:
     return Fact(subject, relation, rng.choice(relation.values))
 
 
-Chain = tuple[Fact, ...]  # The one or two facts that lead to an answer.
+Chain = tuple[Fact, ...]  # A chain holds the one or two facts that lead to an answer.
 
 
 def question_text(chain: Chain) -> str:

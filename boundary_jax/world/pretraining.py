@@ -1,4 +1,4 @@
-"""Trains the world's model from nothing: first on the facts that it is to memorise, then on demonstrations too."""
+"""This module pretrains the world's model: first on the facts that it is to memorise, then on demonstrations too."""
 
 import json
 import logging
@@ -50,7 +50,7 @@ log = logging.getLogger(__name__)
 
 
 def pretrain(world: World, seed: int, output: Path) -> None:
-    """Writes a Hugging Face folder."""
+    """Trains the model from random weights, and writes it as a Hugging Face folder."""
     with tempfile.TemporaryDirectory() as scratch:
         blank = Path(scratch)
         (blank / "config.json").write_text(json.dumps(_ARCHITECTURE | save_tokenizer(blank)))
@@ -72,7 +72,7 @@ def pretrain(world: World, seed: int, output: Path) -> None:
 
 
 def _statement(fact: Fact, tokenizer: Tokenizer) -> Example:
-    """The fact's sentence as a thought, with loss on its value alone."""
+    """Returns the fact's sentence as a thought, with only its value in the loss mask."""
     tokens, value = tokenizer.encode(f"<think>{fact.sentence}")[:-1], tokenizer.encode(fact.value)
     return example_of(tokens[: -len(value)], [Span(Author.POLICY, fact.value, value)], sampled=False)
 

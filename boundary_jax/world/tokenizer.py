@@ -1,4 +1,4 @@
-"""The world's tokenizer: a token for each word, tag and mark."""
+"""The world's tokenizer has a token for each word, tag and punctuation mark."""
 
 import re
 from pathlib import Path
@@ -16,7 +16,7 @@ _CHAT = "{% for message in messages %}{{ message.content }} {% endfor %}" + _REP
 
 
 def save_tokenizer(folder: Path) -> dict[str, int]:
-    """Returns what the model's config needs to know of it."""
+    """Writes the tokenizer, and returns the entries that the model's config needs for it."""
     protocol, example = PROTOCOLS["boxed"], Fact(UNKNOWN, RELATIONS[0], UNKNOWN)
     texts = [
         "<think></think><search></search>[1]",
@@ -29,7 +29,7 @@ def save_tokenizer(folder: Path) -> dict[str, int]:
     words = [_OTHER, _REPLY, _END, *sorted(set(re.findall(_TOKEN, " ".join(texts))))]
     backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: i for i, word in enumerate(words)}, _OTHER))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.Split(tokenizers.Regex(_TOKEN), "removed", invert=True)
-    backend.decoder = tokenizers.decoders.WordPiece()  # Joins words with spaces, and marks without.
+    backend.decoder = tokenizers.decoders.WordPiece()  # It joins words with spaces, and punctuation without.
     backend.add_special_tokens([_OTHER, _REPLY, _END])
     transformers.PreTrainedTokenizerFast(
         tokenizer_object=backend, unk_token=_OTHER, eos_token=_END, chat_template=_CHAT
