@@ -1,1 +1,1 @@
-"""A run is a config resolved once, a folder, and what can be done with it: train, evaluate, export, sweep, plan."""
+"""This package turns a config and a folder into a run, and trains, evaluates, exports, sweeps or plans it."""

@@ -1,9 +1,9 @@
-"""A setting of the C library's allocator, for a process that this package owns."""
+"""This module tunes the C library's allocator, for a process that this package owns."""
 
 import ctypes
 import platform
 
-_TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8  # From glibc's malloc.h.
+_TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8  # These come from glibc's malloc.h.
 
 
 def keep_freed_memory() -> None:

@@ -1,4 +1,4 @@
-"""These functions build the parts of a run from its settings. Each part takes only the values that it needs."""
+"""These functions build the environment, retriever, engine and trainer from the settings or a section of them."""
 
 import math
 from collections.abc import Mapping
@@ -53,7 +53,7 @@ def make_world(settings: Settings) -> None:
 
 
 def make_environment(settings: Settings, model: Path, more_prompts: Mapping[str, str] | None = None) -> Environment:
-    """It also checks the model in that folder against the settings, without reading its weights."""
+    """Builds the environment, and checks the model in that folder against the settings without reading its weights."""
     architecture, prompt, limits = declared_architecture(model), settings.prompt, settings.rollout
     if limits.context_tokens > architecture.context:
         raise InputError(
@@ -94,7 +94,7 @@ def make_spec(model: schema.Model, folder: Path) -> ModelSpec:
 
 
 def load_start(spec: ModelSpec, model: Path, mesh: Mesh) -> Weights:
-    """Under LoRA these weights never change, so they need no float32 master copy."""
+    """Loads the weights before RL. Under LoRA they never change, so they need no float32 master copy."""
     return load_weights(model, spec.architecture, mesh, spec.dtype if spec.lora_rank else "float32")
 
 
@@ -106,7 +106,7 @@ def make_servers(rollout: schema.Rollout) -> list[Server]:
 def make_engine(
     rollout: schema.Rollout, spec: ModelSpec, model: Path, tokenizer: Tokenizer
 ) -> JaxEngine | SglangEngine:
-    """Either kind is both an `Engine` and a `WeightReceiver`."""
+    """Builds the inference engine. Either kind is both an `Engine` and a `WeightReceiver`."""
     if rollout.engine == "jax":
         return JaxEngine(spec, tokenizer, rollout.context_tokens, rollout.concurrency, rollout.cache_dtype)
     servers, snapshots = make_servers(rollout), Snapshots(spec, tokenizer, model, rollout.weights_folder)

@@ -1,4 +1,4 @@
-"""A whole evaluation: samples or resumes its transcripts, has them judged, and records what was measured."""
+"""This module runs `eval`: it samples or resumes the rollouts, has them judged, and records what was measured."""
 
 import dataclasses
 import importlib.metadata
@@ -48,7 +48,7 @@ def evaluate(
     over_search: bool = True,
     judge: Judge | None = None,
 ) -> dict[str, Any]:
-    """Writes `output` and its transcripts, and returns the former's content. What is already sampled is kept."""
+    """Writes `output` and its rollouts, and returns the summary. Rollouts that are already sampled are kept."""
     check_by_opening(output, "eval", _SUMMARY_OPENING)
     check_by_opening(transcripts_of(output), "eval", _ROWS_OPENING)
     model, step = model_folder(settings, run), chosen_step(run, step) if run else 0
@@ -85,7 +85,7 @@ def evaluate(
         for row, question in zip(rows, questions, strict=True):
             row |= ({"seen": seen.role(question)} if seen else {}) | {"fingerprint": mark}
 
-        summary: dict[str, Any] = {"format_version": FORMAT_VERSION, **_figures(rows), "overlap": overlap, "step": step}
+        summary: dict[str, Any] = {"format_version": FORMAT_VERSION, **_results(rows), "overlap": overlap, "step": step}
         summary |= _measured(settings, weights) | {"over_search": over_search, "judge": judge and judge.model}
         summary |= {"run": run and str(run.path), "fingerprint": digest(fingerprint), "identity": fingerprint}
         summary["rollouts_sha256"] = digest(rows)
@@ -99,7 +99,7 @@ def evaluate(
 
 
 def _finished_rows(output: Path, fingerprint: Fingerprint) -> list[Row]:
-    """Returns those of the very same evaluation, so that adding a judge samples nothing again."""
+    """Returns the saved rows of the very same evaluation, so that adding a judge samples nothing again."""
     if not output.exists():
         return []
     try:
@@ -116,7 +116,7 @@ def _finished_rows(output: Path, fingerprint: Fingerprint) -> list[Row]:
 
 
 def _finds_the_same(rows: Sequence[Row], settings: Settings, model: Path, retriever: Retriever) -> bool:
-    """A fingerprint only samples a server or a tool, so saved rows are kept only if all their searches repeat."""
+    """Returns whether the rows' searches still find the same. A fingerprint only spot-checks a server or a tool."""
     searches = [search for row in rows for search in row["searches"]]
     if not (searches and (settings.retrieval.url or settings.retrieval.tool)):
         return True
@@ -157,7 +157,7 @@ def _measured(settings: Settings, weights: str) -> dict[str, Any]:
     }
 
 
-def _figures(rows: Sequence[Row]) -> dict[str, dict[str, Any]]:
+def _results(rows: Sequence[Row]) -> dict[str, dict[str, Any]]:
     results, intervals = {}, {}
     for name, part in by_input(rows).items():
         found = estimates(part)

@@ -1,4 +1,4 @@
-"""Everything that a run needs before its first step, checked before any weights load."""
+"""This module sets up all that a run needs before its first step, and checks it before any weights load."""
 
 import importlib.util
 import logging
@@ -48,13 +48,13 @@ class Experiment(NamedTuple):
     progress: Progress
     validation_questions: list[Question]
     done: int  # This is the step of the latest checkpoint, or 0.
-    state: State  # This is the method's, at that step.
+    state: State  # This is the method's state at that step.
 
 
 @contextmanager
 def open_experiment(settings: Settings, run: RunFolder, hosts: Hosts) -> Iterator[Experiment]:
-    """Bad input is refused before the folder is touched, so the corrected command can use it."""
-    _check_setting(settings, run)
+    """Opens a run. Bad input is refused before the folder is touched, so that the corrected command can use it."""
+    _check_prerequisites(settings, run)
     method, started = settings.method, run.has_begun()
     if not started:
         assembly.make_world(settings)
@@ -117,7 +117,7 @@ def open_experiment(settings: Settings, run: RunFolder, hosts: Hosts) -> Iterato
             yield Experiment(settings, collector, learner, logger, progress, validation, done, state)
 
 
-def _check_setting(settings: Settings, run: RunFolder) -> None:
+def _check_prerequisites(settings: Settings, run: RunFolder) -> None:
     """Refuses what the devices, the installed packages or the folder do not allow."""
     check_trainable(settings.config)
     mesh = make_mesh(**vars(settings.mesh))
@@ -141,7 +141,7 @@ def _overlap(train: list[Question], validation: list[Question], test: list[Quest
 
 
 def _sample_frozen(settings: Settings, start: Path, collector: Collector, receiver: WeightReceiver) -> None:
-    """It samples only the questions that the run will visit, and before the trainer takes its memory."""
+    """Samples `frozen.model` on only the questions that the run will visit, before the trainer takes its memory."""
     if frozen := collector.frozen:
         visits = [questions for step in range(1, settings.steps + 1) for questions in collector.questions_at(step)]
         if missing := frozen.missing(visits):

@@ -16,7 +16,7 @@ from boundary_jax.schema import CRITIC_FIELDS, fields_with
 
 
 def export(run: RunFolder, output: Path, step: int | None = None, dtype: str = "float32") -> int:
-    """Returns the step that it wrote."""
+    """Writes the export, and returns the step of its weights."""
     if output.exists() and (output.is_file() or any(output.iterdir())):
         raise InputError(f"{output} already exists and is not an empty folder; choose another --output")
     settings = saved_settings(run)

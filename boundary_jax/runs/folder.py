@@ -1,4 +1,4 @@
-"""The files of a run. docs/runs.md gives their format."""
+"""This module reads and writes the files of a run's folder. docs/runs.md gives their format."""
 
 import itertools
 import json
@@ -28,12 +28,12 @@ log = logging.getLogger(__name__)
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser().resolve()
-        self.start = self.path / "start"  # The model before RL, as a Hugging Face folder.
+        self.start = self.path / "start"  # This holds the model before RL, as a Hugging Face folder.
         self.checkpoints = self.path / "checkpoints"
-        self.world = self.path / "world"  # The questions and corpus of a generated world.
+        self.world = self.path / "world"  # This holds the questions and corpus of a generated world.
         self.frozen = self.path / "frozen.sqlite"
         self.report = self.path / "report.html"
-        self.code = self.path / "kept_code"  # Copies of the user's method and search tool.
+        self.code = self.path / "kept_code"  # This holds copies of the user's method and search tool.
         self.identity = self.path / "identity.json"
         self._config = self.path / "config.json"
         self._latest = self.path / ".latest_checkpoint"
@@ -44,11 +44,11 @@ class RunFolder:
         return self._config.is_file()
 
     def has_begun(self) -> bool:
-        """False until step 0 is logged. Till then a corrected command may start the run over."""
+        """Returns whether step 0 is logged. Until then a corrected command may start the run over."""
         return self.exists() and (bool(self.metrics()) or any(self.checkpoints.glob("[0-9]*")))
 
     def config(self) -> ConfigDict:
-        """Where the file of a user's method or tool is gone, the config names the run's copy of it."""
+        """Returns the saved config. Where the file of a user's method or tool is gone, it names the run's copy."""
         config = restore_config({key: value for key, value in self._saved().items() if key != "format_version"})
         for field in fields_with(Rule.CODE):
             section, _, key = field.partition(".")
@@ -108,9 +108,9 @@ class RunFolder:
             lock.release()
 
     def describe(self, config: ConfigDict, record: Mapping[str, Any]) -> None:
-        """Saves the config without its keys, the record for `recorded`, and copies of the user's code."""
+        """Saves the config without API keys, the record that `recorded` returns, and copies of the user's code."""
         saved = json.dumps({"format_version": FORMAT_VERSION, **shareable(config).to_dict()}, indent=2)
-        if not self.exists():  # It marks the other files as a run's. In an older run, it must follow them.
+        if not self.exists():  # config.json marks the other files as a run's. In an older run it must come last.
             write_atomically(self._config, saved)
         for field in filter(config.__getitem__, fields_with(Rule.CODE)):
             for name, file in source_files(config[field]).items():
@@ -127,7 +127,7 @@ class RunFolder:
         write_atomically(self._latest, str(step))
 
     def metrics(self) -> list[dict[str, Any]]:
-        """The complete rows. A process that was killed may have left part of one more."""
+        """Returns the complete rows of metrics. A process that was killed may have left part of one more."""
         try:
             return [json.loads(line) for line in self._metric_lines()]
         except ValueError as error:
@@ -145,7 +145,7 @@ class RunFolder:
             file.write(json.dumps(row, allow_nan=False) + "\n")
 
     def amend_metrics(self, more: dict[str, Any]) -> None:
-        """Adds to the last row, whose entries keep their places and values."""
+        """Adds to the last row, whose entries keep their order and values."""
         *earlier, line = self._metric_lines() or ["{}"]
         last = json.loads(line)
         write_atomically(self._metrics, "\n".join([*earlier, json.dumps(last | more | last), ""]))
@@ -161,7 +161,7 @@ class RunFolder:
         return sorted(int(number) for number in numbers if number.isdecimal())
 
     def thin_rollouts(self, kind: str, keep: int) -> None:
-        """Past `keep` steps, only every second one keeps its rollouts, then every fourth. The latest always does."""
+        """Thins saved rollouts past `keep` steps to every second step, then every fourth. The latest is always kept."""
         *earlier, latest = self.rollout_steps(kind)
         stride = 1 << max(0, (latest - 1) // keep).bit_length()
         for step in earlier:
@@ -185,7 +185,7 @@ class RunFolder:
 
 
 def _without_queries(source: bytes, config: ConfigDict) -> bytes:
-    """A method's file is often the config's too, and may spell out a URL with its key."""
+    """Hides URL queries in source code, since a method's file is often the config's too, and may hold an API key."""
     for _, value in leaves(config):
         if is_url(value) and (query := value.partition("?")[2]):
             source = source.replace(f"?{query}".encode(), f"?{HIDDEN}".encode())

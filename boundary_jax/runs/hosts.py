@@ -15,19 +15,19 @@ _STOP = "stop"
 
 
 def join(coordinator: str, processes: int, process: int) -> None:
-    """It must be called before any other use of JAX."""
+    """Joins a multi-host run. It must be called before any other use of JAX."""
     jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
     jax.distributed.initialize(coordinator, processes, process, cluster_detection_method="deactivate")
 
 
 class Hosts:
-    """As a context manager on process 0, it ends by telling the others to stop, and of any failure."""
+    """It keeps the hosts in lockstep. On exit, process 0 tells the others to stop, and of any failure."""
 
     in_sync = True  # It is false after a failure that may have left the other hosts inside a collective.
 
     @contextmanager
     def together(self, name: str, *args: Any) -> Iterator[None]:
-        """Every host runs the block, the others because `calls` gave them its name and arguments."""
+        """Runs the block on every host. The others learn its name and arguments from `calls`."""
         if jax.process_index() == 0:
             _broadcast((name, args))
         self.in_sync = jax.process_count() == 1
@@ -35,7 +35,7 @@ class Hosts:
         self.in_sync = True
 
     def calls(self) -> Iterator[tuple[str, tuple]]:
-        """Yields, on any other process, what process 0 does together with it."""
+        """Yields, on any other process, each call that process 0 makes under `together`."""
         while (call := _broadcast())[0] != _STOP:
             yield call
         if failure := call[1]:

@@ -37,7 +37,7 @@ _PROBES = 64
 
 
 def fingerprint(settings: Mapping[str, Any], contents: Mapping[str, Any]) -> Fingerprint:
-    """Every value must be fit for JSON."""
+    """Returns the fingerprint of these settings and contents, whose values must be JSON-serialisable."""
     return {
         "settings": {path: list(v) if isinstance(v, tuple) else v for path, v in sorted(settings.items())},
         "contents": {name: digest(content) for name, content in sorted(contents.items())},
@@ -57,7 +57,7 @@ def differences(old: Fingerprint, new: Fingerprint) -> list[str]:
 
 
 def of_training(settings: Settings, questions: Inputs, retriever: Retriever) -> Fingerprint:
-    """Returns what a resumed run must share with its beginning."""
+    """Returns the fingerprint of all that must stay the same when a run is resumed."""
     # An id may come from the name of its file, which may change.
     contents = {field: [(q.text, q.golds, q.supporting_titles) for q in part] for field, part in questions.items()}
     searched = _searched(settings.retrieval, questions["data.train"], retriever)
@@ -65,7 +65,7 @@ def of_training(settings: Settings, questions: Inputs, retriever: Retriever) -> 
 
 
 def of_origins(settings: Settings) -> Fingerprint:
-    """Returns the weights that a run begins from. It may outlive them, but in a sweep it stands for them."""
+    """Fingerprints the weights that a run begins from. A run may outlive them, but a sweep must notice a change."""
     contents = {}
     for field in ("model.name", "frozen.model"):
         if settings.config[field] not in (None, "", START):
@@ -80,7 +80,7 @@ def of_origins(settings: Settings) -> Fingerprint:
 def of_evaluation(
     settings: Settings, run: RunFolder | None, step: int, weights: str, inputs: Inputs, retriever: Retriever
 ) -> Fingerprint:
-    """Returns all that decides an evaluation's rows. `weights` is their digest."""
+    """Returns the fingerprint of all that decides an evaluation's rows. `weights` is the model's digest."""
     shaping = ("method.", *fields_with(Rule.EVALUATED, Rule.EXPORTED))
     values = {path: value for path, value in _values(settings.config).items() if path.startswith(shaping)}
     state = files_digest(_checkpoint_files(run, step, "method")) if run else exported_state(settings)
@@ -110,7 +110,7 @@ def format_1_differences(run: RunFolder, settings: Settings) -> list[str]:
     """Compares with a run of format 1, which recorded the digests of whole files and nothing of servers or code."""
 
     def recorded(config: ConfigDict, digests: Mapping[str, list[str]]) -> Fingerprint:
-        contents: dict[str, Any] = {"retrieval": list(map(_unplaced, digests["retrieval"]))}
+        contents: dict[str, Any] = {"retrieval": list(map(_without_folder, digests["retrieval"]))}
         for field, use in QUESTION_FIELDS.items():
             columns = [parse_source(source, use).columns for source in config[field]]
             listed = config[field] or use != "test"  # A world's test questions were not.
@@ -126,7 +126,7 @@ def format_1_differences(run: RunFolder, settings: Settings) -> list[str]:
 
 
 def _values(config: ConfigDict) -> dict[str, Any]:
-    return dict(leaves(shareable(config))) | {"method.path": _unplaced(config.method.path)}
+    return dict(leaves(shareable(config))) | {"method.path": _without_folder(config.method.path)}
 
 
 def _training_values(config: ConfigDict, method: Method) -> dict[str, Any]:
@@ -138,7 +138,7 @@ def _training_values(config: ConfigDict, method: Method) -> dict[str, Any]:
     return {path: value for path, value in values.items() if path not in free}
 
 
-def _unplaced(path: str) -> str:
+def _without_folder(path: str) -> str:
     """Returns `file.py:name` without its folder, since the file may move."""
     return Path(path).name
 
@@ -155,12 +155,12 @@ def _code(config: ConfigDict) -> dict[str, Any]:
 
 
 def _searched(retrieval: schema.Retrieval, questions: Sequence[Question], retriever: Retriever) -> dict[str, Any]:
-    """An index is known by its passages. A server or a tool is known by what it finds for some of the questions."""
+    """Identifies an index by its passages, and a server or a tool by what it finds for some of the questions."""
     if index := index_digest(retrieval):
         return {"retrieval": [index, sources.has_old_words(retrieval.index)]}
     queries = [question.text for question in questions[:: -(-len(questions) // _PROBES)]]
     found = [[(p.title, p.text) for p in hits] for hits in retriever.search(queries, retrieval.top_k)]
-    return {"retrieval": [_unplaced(retrieval.tool or ""), found]}
+    return {"retrieval": [_without_folder(retrieval.tool or ""), found]}
 
 
 def _checkpoint_files(run: RunFolder, step: int, item: str) -> list[Path]:

@@ -1,4 +1,4 @@
-"""Holding Ctrl-C and SIGTERM back while the weights are between two steps."""
+"""This module holds back Ctrl-C and SIGTERM while the weights are between two steps."""
 
 import logging
 import signal
@@ -11,7 +11,7 @@ log = logging.getLogger(__name__)
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
-    """The first signal takes effect once the block has ended, and a second at once."""
+    """Defers the first signal until the block has ended. A second takes effect at once."""
     numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
     taken = [number for number in numbers if signal.getsignal(number) is signal.default_int_handler]
     pending = False

@@ -57,13 +57,13 @@ class Learner:
                     self._note_checkpoint()
 
     def _note_checkpoint(self) -> None:
-        """The note tells a checkpoint that was lost from one that was never written."""
+        """Records the latest step saved, which tells a checkpoint that was lost from one that was never written."""
         if jax.process_index() == 0:
             self._run.note_checkpoint(max(saved_steps(self._run.checkpoints), default=0))
 
 
 def follow(run: RunFolder) -> None:
-    """Every process but the first runs this. It repeats that one's calls, and gives its shards to each snapshot."""
+    """Runs on every process but the first. It repeats that one's calls, and gives its shards to each snapshot."""
     hosts = Hosts()
     for name, args in hosts.calls():
         if name == "open":

@@ -1,4 +1,4 @@
-"""What a run records as it goes: metrics, rollouts, TensorBoard events, Weights & Biases and the progress bar."""
+"""The logger writes a run's metrics, rollouts, TensorBoard events, Weights & Biases log and progress bar."""
 
 import hashlib
 import math
@@ -25,7 +25,7 @@ _IN_BAR: Sequence[str] = ("reward", "tool_calls", "idk_rate")
 
 
 class Logger:
-    """It gathers one step's row, which `end_step` writes."""
+    """The logger gathers one step's row of metrics, which `end_step` writes."""
 
     def __init__(self, run: RunFolder, settings: Settings, done: int) -> None:
         self._run, self._first, self._keep_rollouts = run, done, settings.checkpoint.keep_rollouts

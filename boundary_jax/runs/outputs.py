@@ -1,4 +1,4 @@
-"""A command replaces only what that command wrote."""
+"""These checks let a command overwrite only the files that the same command wrote."""
 
 import hashlib
 import re

@@ -1,4 +1,4 @@
-"""The memory that a config needs on each device, from shapes alone."""
+"""This module estimates the memory that a config needs on each device, from shapes alone."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -32,15 +32,15 @@ from boundary_jax.training.update import UpdateSettings
 
 Shapes = Mapping[str, jax.ShapeDtypeStruct]
 
-_WIKI18_INDEX = 21_015_324 * 768 * 2  # Bytes, in half precision.
-_FEWEST_ROLLOUTS = 4  # Of full length, that a server's cache should hold.
+_WIKI18_INDEX = 21_015_324 * 768 * 2  # This counts bytes, in half precision.
+_FEWEST_ROLLOUTS = 4  # A server's KV cache should hold this many rollouts of full length.
 
 
 @dataclass(frozen=True)
 class Hardware:
     devices: int
-    memory: float  # Bytes on each.
-    layout: str  # One of `layouts.SHARES`, or "jax" for the JAX engine and no servers.
+    memory: float  # Each device has this many bytes.
+    layout: str  # It is a key of `layouts.SHARES`, or "jax" for the JAX engine and no servers.
     server_tp: int
     trainer_share: float | None = None
     server_share: float | None = None
@@ -48,7 +48,7 @@ class Hardware:
 
 @dataclass(frozen=True)
 class Budget:
-    """What one process needs of each device that it uses, and what it may have, in bytes."""
+    """A budget holds the bytes that one process needs on each device that it uses, and the most that it may have."""
 
     process: str
     parts: Mapping[str, float]
@@ -60,7 +60,7 @@ class Budget:
 
 
 def planned_spec(settings: Settings) -> ModelSpec:
-    """For an accelerator, on which `auto` is bfloat16."""
+    """Returns the model's spec on an accelerator, where `auto` is bfloat16."""
     settings.require("model.name")
     name, model = settings["model.name"], settings.model
     known = KNOWN_CONFIGS.get(name)
@@ -97,24 +97,24 @@ def trainer_memory(settings: Settings, spec: ModelSpec, devices: int) -> dict[st
         jnp.dtype(spec.dtype).itemsize,
     )
     adapters = {name: like for name, like in shapes.items() if is_adapter(name)}
-    everything, trained = (_held(part, mesh, weight_sharding) for part in (shapes, adapters or shapes))
+    everything, trained = (_per_device(part, mesh, weight_sharding) for part in (shapes, adapters or shapes))
     needs_reference = (settings.loss.kl or settings.loss.dpo_beta) and not adapters
     return {
         "weights": 4 * trained + half * (everything - trained),
-        "gradients": 2 * 4 * trained,  # The sum so far, and one micro-batch's.
+        "gradients": 2 * 4 * trained,  # These are the sum so far, and one micro-batch's.
         "optimiser": 2 * 4 * trained,
         "reference": half * everything if needs_reference else 0,
         "activations": _activations(spec, shapes, mesh, update_settings(settings)),
     }
 
 
-def _held(shapes: Shapes, mesh: AnyMesh, rule: Callable[[AnyMesh, str, tuple[int, ...]], NamedSharding]) -> int:
-    """How many of these parameters one device holds."""
+def _per_device(shapes: Shapes, mesh: AnyMesh, rule: Callable[[AnyMesh, str, tuple[int, ...]], NamedSharding]) -> int:
+    """Returns how many of these parameters one device holds."""
     return sum(math.prod(rule(mesh, name, like.shape).shard_shape(like.shape)) for name, like in shapes.items())
 
 
 def _activations(spec: ModelSpec, shapes: Shapes, mesh: AnyMesh, settings: UpdateSettings) -> float:
-    """The multiples count float32 arrays that are live at once. tests/test_plan.py holds them against XLA's figure."""
+    """Estimates bytes by counting float32 arrays that are live at once. tests/test_plan.py checks it against XLA."""
     shape, length, tensor = spec.architecture, settings.padded_row_tokens, mesh.shape["tensor"]
     tokens, heads = length * settings.rows_per_device, shape.heads * shape.head_size
     projections = heads + 2 * shape.kv_heads * shape.head_size + 2 * shape.width + 2 * shape.mlp_width
@@ -136,13 +136,13 @@ def _engine_memory(settings: Settings, spec: ModelSpec, devices: int) -> dict[st
     pool = (settings.rollout.concurrency * settings.rollout.context_tokens, shape.kv_heads, shape.head_size)
     entries = 2 * shape.layers * math.prod(pool_sharding(mesh, pool).shard_shape(pool))
     return {
-        "engine's weights": jnp.dtype(spec.dtype).itemsize * _held(_base_shapes(shape), mesh, engine_sharding),
+        "engine's weights": jnp.dtype(spec.dtype).itemsize * _per_device(_base_shapes(shape), mesh, engine_sharding),
         "engine's cache": jnp.dtype(settings.rollout.cache_dtype).itemsize * entries,
     }
 
 
 def _server_memory(settings: Settings, spec: ModelSpec, tp: int, gpus: int) -> dict[str, float]:
-    """SGLang gives its cache whatever is left of its share. This is the least that is of use."""
+    """Returns the least memory that is of use to a server. SGLang gives its KV cache whatever else it is allowed."""
     shape, half = spec.architecture, jnp.dtype(spec.dtype).itemsize
     per_token = 2 * shape.layers * math.ceil(shape.kv_heads / tp) * shape.head_size * half
     return {
@@ -153,7 +153,7 @@ def _server_memory(settings: Settings, spec: ModelSpec, tp: int, gpus: int) -> d
 
 
 def _index_bytes(settings: Settings) -> float:
-    """At most half of its FAISS file goes on the GPUs. With nothing to search, node.sh takes wiki-18."""
+    """Returns the index's GPU memory, at most half of its FAISS file. With nothing to search, node.sh takes wiki-18."""
     retrieval = settings.retrieval
     if retrieval.url or not retrieval.index:
         return 0 if retrieval.is_set else _WIKI18_INDEX
@@ -162,7 +162,7 @@ def _index_bytes(settings: Settings) -> float:
 
 
 def remedies(settings: Settings, hardware: Hardware) -> Iterator[tuple[str, bool]]:
-    """Flags that each lessen the shortfall, and whether that one is enough. The first leave the experiment as it is."""
+    """Yields each flag that lessens the shortfall, and whether it is enough. The first do not alter the experiment."""
     mesh, limits = settings.mesh, settings.rollout
     on_hardware = {
         "--layout=split": {"layout": "split"} if hardware.layout == "shared" else {},

@@ -38,11 +38,11 @@ class Policy:
     spec: ModelSpec
     weights: Weights
     step: int
-    state: State = field(default_factory=dict)  # The method's, at that step.
+    state: State = field(default_factory=dict)  # This is the method's state at that step.
 
 
 def host_mesh() -> Mesh:
-    """Process 0's devices, for what it does alone."""
+    """Returns a mesh of process 0's devices, for what it does alone."""
     return make_mesh(1, jax.local_device_count(), 1)
 
 
@@ -52,7 +52,7 @@ def untrained_policy(settings: schema.Model, model: Path) -> Policy:
 
 
 def chosen_step(run: RunFolder, step: int | None) -> int:
-    """By default the latest. Step 0 is the model before RL."""
+    """Checks and returns the step to load, which by default is the latest. Step 0 is the model before RL."""
     steps = [0, *saved_steps(run.checkpoints)]
     if step not in (None, *steps):
         raise InputError(f"{run.path} has no checkpoint of step {step}; it has {', '.join(map(str, steps))}")
@@ -81,7 +81,7 @@ def run_policy(run: RunFolder, settings: schema.Model, step: int | None = None) 
 
 
 def plain_weights(source: str, settings: schema.Model) -> Weights:
-    """A run's latest weights with LoRA merged, or a Hugging Face model's."""
+    """Returns a run's latest weights with LoRA merged, or a Hugging Face model's."""
     run = RunFolder(source)
     policy = (
         run_policy(run, saved_settings(run).model) if _is_run(run) else untrained_policy(settings, find_model(source))
@@ -91,7 +91,7 @@ def plain_weights(source: str, settings: schema.Model) -> Weights:
 
 
 def check_same_kind(source: str, model: Path) -> None:
-    """Rollouts of the run or model `source` must be tokens of `model`, and one engine must serve both."""
+    """Checks that the run or model `source` has the tokenizer and architecture of `model`: one engine serves both."""
     run = RunFolder(source)
     if _is_run(run) and jax.process_count() > 1:
         raise InputError(f"on several hosts frozen.model must be a Hugging Face folder; export {source} first")

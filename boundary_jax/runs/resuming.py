@@ -1,4 +1,4 @@
-"""These are the checks that a folder can go on with the experiment that it is asked for."""
+"""These functions check that a run's folder can be resumed with the settings that are asked for."""
 
 import logging
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ def read_inputs(settings: Settings, run: RunFolder) -> dict[str, list[Question]]
 
 
 def check_checkpoints(run: RunFolder, steps: int) -> None:
-    """A run that was killed before its first checkpoint starts again. One that has lost them all is refused."""
+    """Refuses a run that is past `steps` or has lost its checkpoints. One killed before its first starts again."""
     done = max(saved_steps(run.checkpoints), default=0)
     if done > steps:
         raise InputError(f"{run.path} has already trained {done} steps, more than steps = {steps}")

@@ -1,4 +1,4 @@
-"""A model's folder records which questions shaped its weights, so that scoring on them never goes unsaid."""
+"""A model's folder records the questions that it was trained on, so that an evaluation can report contamination."""
 
 import json
 import logging
@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Seen:
-    """It holds the keys of wordings, and none of their text."""
+    """It holds hashes of the training and validation questions, and none of their text."""
 
     training: frozenset[str] = frozenset()
     validation: frozenset[str] = frozenset()
@@ -52,7 +52,7 @@ def seen_by_model(model: Path) -> Seen | None:
 
 
 def seen_by_run(run: RunFolder) -> Seen | None:
-    """A run of format 1 has no record, so its sources are read again."""
+    """Returns the run's record. A run of format 1 has none, so its sources are read again."""
     if seen := seen_by_model(run.start):
         return seen
     try:

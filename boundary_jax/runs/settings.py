@@ -24,13 +24,13 @@ from boundary_jax.world.folder import world_folder
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Settings(Schema):
-    """Its paths are absolute, its prompts are text, and a generated world has supplied whatever was unset."""
+    """In resolved settings, paths are absolute, prompts are text, and a generated world has supplied what was unset."""
 
-    config: ConfigDict  # It is the same without the world's files, and is what a run saves.
+    config: ConfigDict  # This is the same without the world's files, and is what a run saves.
 
     @functools.cached_property
     def method(self) -> Method:
-        """A user's code is imported on first use, since an agent can answer without it."""
+        """Builds the method on first use, since an agent can answer without importing a user's code."""
         return make_method(self.config)
 
     def __getitem__(self, path: str) -> Any:
@@ -43,7 +43,7 @@ class Settings(Schema):
 
 
 def resolve(config: ConfigDict, run: RunFolder | None = None) -> Settings:
-    """Reads no weights and imports no JAX. A `run` supplies its own copies of a world's files."""
+    """Checks a config and returns its settings, with no weights or JAX. A `run` supplies its copy of a world."""
     for path, value in leaves(config):
         if path in FIELDS:
             check_value(path, value, FIELDS[path])

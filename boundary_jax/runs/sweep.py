@@ -1,4 +1,4 @@
-"""Trains and tests configs on several worlds, a process to a core. What is finished is not done again."""
+"""A sweep trains and tests configs on several worlds, with a process for each core. Finished work is not repeated."""
 
 import contextlib
 import io
@@ -27,14 +27,14 @@ from boundary_jax.runs.outputs import check_by_opening
 from boundary_jax.runs.settings import Settings, resolve
 from boundary_jax.world.folder import world_model
 
-_TEACHER = "grpo"  # Its run is the `frozen.model` of a config that needs one and names none.
+_TEACHER = "grpo"  # This config's run is the `frozen.model` of a config that needs one and names none.
 _RECORD = "sweep.json"  # In each run's folder, it holds the fingerprints under which the run was made and tested.
 
 
 def sweep(
     configs: Mapping[str, ConfigDict], seeds: Sequence[int], output: Path, workers: int
 ) -> dict[tuple[str, int], RunFolder]:
-    """Each seed makes a world and seeds its runs. Returns the runs by config and seed."""
+    """Runs the sweep, and returns the runs by config and seed. Each seed makes a world and seeds its runs."""
     folders = {name: re.sub(r"[^\w.=]+", "-", name).strip("-.") for name in configs}
     if len({folder.lower() for folder in folders.values()}) < len(configs):
         raise InputError("two configs would share a folder, since their names differ only in marks or letter case")
@@ -64,7 +64,7 @@ def sweep(
 
 
 def has_format_1(output: Path) -> bool:
-    """Tells whether the folder holds a run that a sweep tested before sweeps kept records."""
+    """Returns whether the folder holds a run that a sweep tested before sweeps kept records."""
     return any(not (path.parents[1] / _RECORD).exists() for path in output.glob("*/seed*/rollouts/test-*.jsonl"))
 
 
@@ -93,7 +93,7 @@ def _pretrain(seed: int) -> None:
 
 
 def _train_and_test(config: ConfigDict, workdir: Path) -> None:
-    """A run that is another experiment is refused. One whose test alone is out of date is tested again."""
+    """Trains and tests one run. It refuses a folder with another experiment, and repeats a test that is out of date."""
     from boundary_jax.evaluation.evaluator import Evaluator
     from boundary_jax.runs import identity
     from boundary_jax.runs.policy import load_agent

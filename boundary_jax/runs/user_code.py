@@ -50,20 +50,20 @@ def source_digests(path: str) -> tuple[dict[str, str], dict[str, str]]:
     if path.startswith("__main__:"):  # A notebook has no file, and a script also holds the calls that run it.
         return {path.partition(":")[2]: digest(_definition(pkgutil.resolve_name(path), set()))}, packaged
     for name, file in source_files(path).items():
-        (packaged if is_packaged(file) else own)[name] = digest(_meaning(list(filter(_shapes, _parse(file).body))))
+        (packaged if is_packaged(file) else own)[name] = digest(_syntax_json(_statements(file)))
     return own, packaged
 
 
-def _parse(file: Path) -> ast.Module:
+def _statements(file: Path) -> list[ast.stmt]:
     try:
-        return ast.parse(file.read_bytes(), file)
+        return list(filter(_is_compared, ast.parse(file.read_bytes(), file).body))
     except (OSError, SyntaxError) as error:
         raise InputError(f"cannot read {file}: {error}") from error
 
 
 def _imports(file: Path, name: str) -> Iterator[str]:
     """Yields every name that may be a module which the file imports, inside its functions too."""
-    for node in (node for statement in filter(_shapes, _parse(file).body) for node in ast.walk(statement)):
+    for node in (node for statement in _statements(file) for node in ast.walk(statement)):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -83,26 +83,26 @@ def _module_files(module: str, own: str) -> Iterator[tuple[str, Path]]:
     spec = getattr(sys.modules[top], "__spec__", None) if top in sys.modules else importlib.util.find_spec(top)
     if spec is None:
         return
-    places = spec.submodule_search_locations or [spec.origin or ""]
-    for root in (Path(place).parent for place in places):
+    paths = spec.submodule_search_locations or [spec.origin or ""]
+    for root in (Path(path).parent for path in paths):
         if top in (own, "boundary_jax") or _LIBRARIES.isdisjoint(root.parts):
             stems = ["/".join([top, *inner[:depth]]) for depth in range(top == "boundary_jax", len(inner) + 1)]
             names = [f"{stem}{ending}" for stem in stems for ending in ("/__init__.py", ".py")]
             yield from ((name, root / name) for name in names if (root / name).is_file())
 
 
-def _shapes(statement: ast.stmt) -> bool:
-    """What `get_config` does shows in the settings, which are compared one by one."""
+def _is_compared(statement: ast.stmt) -> bool:
+    """Returns whether a statement is fingerprinted. `get_config` is not, since the settings are compared instead."""
     is_config = isinstance(statement, ast.FunctionDef) and statement.name == "get_config"
     return not (is_config or (isinstance(statement, ast.If) and ast.unparse(statement.test) == _MAIN_GUARD))
 
 
-def _meaning(node: Any) -> Any:
+def _syntax_json(node: Any) -> Any:
     """Returns a syntax tree as JSON, without docstrings or the empty fields that versions of Python differ in."""
     if isinstance(node, list):
-        return [_meaning(n) for n in node if not (isinstance(n, ast.Expr) and isinstance(n.value, ast.Constant))]
+        return [_syntax_json(n) for n in node if not (isinstance(n, ast.Expr) and isinstance(n.value, ast.Constant))]
     if isinstance(node, ast.AST):
-        return [type(node).__name__, {k: _meaning(v) for k, v in ast.iter_fields(node) if v not in (None, [])}]
+        return [type(node).__name__, {k: _syntax_json(v) for k, v in ast.iter_fields(node) if v not in (None, [])}]
     return repr(node)
 
 

@@ -1,4 +1,4 @@
-"""Supervised training on demonstrations, for a model that cannot follow the protocol yet.
+"""The warm start is SFT on demonstrations (a cold start), for a model that cannot follow the protocol yet.
 
 One start covers both protocols and all the brief prompts, and is cached, so methods can share it.
 """
@@ -34,7 +34,7 @@ from boundary_jax.training.settings import LossSettings, OptimizerSettings
 from boundary_jax.training.update import Trainer, UpdateSettings
 from boundary_jax.trajectory import NO_SEARCH, SEARCH, Question
 
-# Protocol, prompt with search, prompt without.
+# Each style names a protocol, a prompt with search, and a prompt without.
 _STYLES = (
     ("boxed", "brief_boxed_idk", "brief_boxed_no_search"),
     ("plain", "brief_plain", "brief_plain_no_search"),

@@ -1,4 +1,4 @@
-"""The papers' retriever: the wiki-18 corpus, and Search-R1's E5 index of it, which the hub holds in parts."""
+"""This module fetches the papers' retriever: the wiki-18 corpus, and Search-R1's E5 index, which comes in parts."""
 
 import logging
 import os
@@ -23,12 +23,12 @@ def index_file() -> Path:
 
 
 def or_wiki18(retrieval: schema.Retrieval) -> schema.Retrieval:
-    """Returns wiki-18 in place of a retriever that has nothing to search."""
+    """Returns the retrieval settings, with wiki-18 filled in if they have nothing to search."""
     return retrieval if retrieval.is_set else replace(retrieval, corpus=CORPUS, index=str(index_file()))
 
 
 def fetch_index() -> None:
-    """The index gets its name only once it is whole, and its parts are kept until then."""
+    """Downloads and joins the index. It gets its name only once it is whole, and its parts are kept until then."""
     from boundary_jax.retrieval.vectors import open_vectors
 
     index = index_file()
@@ -36,7 +36,7 @@ def fetch_index() -> None:
     index.parent.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(index.with_suffix(".lock")):
         if not index.exists():
-            # What a killed process left. Neither a download nor a join can be trusted to go on from there.
+            # A killed process may have left these. Neither a download nor a join can be trusted to resume.
             for leftover in [partial, *folder.rglob("*.incomplete")]:
                 leftover.unlink(missing_ok=True)
             parts = _download_parts(folder)
@@ -68,7 +68,7 @@ def _download_parts(folder: Path) -> list[Path]:
                 f"the index and its parts need {needed / 1e9:.0f} GB more in {folder.parent}, which has "
                 f"{free / 1e9:.0f} GB free; set BOUNDARY_JAX_CACHE to a folder on a larger disk"
             )
-        for name in missing:  # Not into the hub's cache, where they would stay for good.
+        for name in missing:  # They stay out of the hub's cache, which would keep them for good.
             huggingface_hub.hf_hub_download(_INDEX_REPOSITORY, name, repo_type="dataset", local_dir=folder)
     except InputError:
         raise
