@@ -1,1 +1,1 @@
-"""One file per command. Only this package reads flags."""
+"""Each command has one file. Only this package reads flags."""

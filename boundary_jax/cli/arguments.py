@@ -1,4 +1,4 @@
-"""Flags, with `--config.FIELD=VALUE` overrides on a config that is only known once flags are read."""
+"""This module parses flags, and applies `--config.FIELD=VALUE` overrides to the config that the flags name."""
 
 import re
 from collections.abc import Sequence
@@ -44,7 +44,7 @@ def check_output(output: str, inputs: Sequence[str]) -> Path:
 
 
 def parse_flags(values: flags.FlagValues, arguments: Sequence[str], positional: list[str] | None = None) -> None:
-    """Arguments that are not flags go into `positional`, and without it are refused."""
+    """Parses the flags. Other arguments go into `positional`, or are refused if that is None."""
     extra = values(["boundary-jax", *arguments])[1:]
     if positional is not None:
         positional += extra
@@ -53,7 +53,7 @@ def parse_flags(values: flags.FlagValues, arguments: Sequence[str], positional: 
 
 
 def split_overrides(values: flags.FlagValues, arguments: Sequence[str]) -> tuple[list[str], list[str]]:
-    """The command's own arguments, and the `--config.FIELD` ones."""
+    """Returns the command's own arguments, and the `--config.FIELD` ones."""
     own, overrides = list[str](), list[str]()
     remaining = values.read_flags_from_files(list(arguments))
     while remaining:
@@ -66,7 +66,7 @@ def split_overrides(values: flags.FlagValues, arguments: Sequence[str]) -> tuple
 
 
 def parse_config(values: flags.FlagValues, arguments: Sequence[str], positional: list[str] | None = None) -> ConfigDict:
-    """Parses the flags. The config is `--config`, or else the one saved in `--workdir`, overridden."""
+    """Parses the flags, and returns `--config`, or else the config saved in `--workdir`, with its overrides."""
     own, overrides = split_overrides(values, arguments)
     parse_flags(values, own, positional)
     if values.config:
@@ -82,7 +82,7 @@ def parse_config(values: flags.FlagValues, arguments: Sequence[str], positional:
 
 
 def parse_settings(values: flags.FlagValues, arguments: Sequence[str], positional: list[str] | None = None) -> Settings:
-    """A command that does not train calls this."""
+    """Parses the flags into resolved settings, for a command that does not train."""
     config = parse_config(values, arguments, positional)
     return resolve(config, RunFolder(values.workdir) if "workdir" in values and values.workdir else None)
 

@@ -39,12 +39,12 @@ def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
     )
     for answer in asked.ask_all(texts):
         print(printable(answer.question), *(f"  {printable(span.text)}" for span in answer.trajectory.spans), sep="\n")
-        print(printable(_verdict(answer)))
+        print(printable(_summary(answer)))
         if unknown := asked.agent.env.tokenizer.unknown_words(answer.question):
             print(printable(f"This model has no token for {', '.join(unknown)}, so it did not read it all."))
 
 
-def _verdict(answer: "Answer") -> str:
+def _summary(answer: "Answer") -> str:
     searches = f"{len(answer.searches)} search{'es' * (len(answer.searches) != 1)}"
     if answer.abstained:
         return f"Abstained, after {searches}."

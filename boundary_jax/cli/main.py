@@ -1,4 +1,4 @@
-"""`boundary-jax COMMAND`. Commands import JAX only when they run, so help and flag errors are instant."""
+"""This is the entry point. Commands import JAX only when they run, so help and flag errors are instant."""
 
 import importlib
 import logging
@@ -34,14 +34,14 @@ _HELP = {"--help", "-h", "help"}
 
 
 def main() -> None:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that weights in shared memory are removed.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # SIGTERM must clean up weights in shared memory too.
     if _COMPUTING.intersection(sys.argv[1:2]):
         keep_freed_memory()
     sys.exit(run(sys.argv[1:]))
 
 
 def run(arguments: list[str]) -> int:
-    """The exit status: 1 for input that cannot be used, 2 for a wrong command line."""
+    """Runs a command, and returns the exit status: 1 for input that cannot be used, 2 for a wrong command line."""
     if not arguments or arguments[0] in _HELP:
         commands = "\n".join(f"  {name:8}{summary}" for name, summary in _COMMANDS.items())
         print(f"usage: boundary-jax COMMAND [--help] [flags]\n\n{commands}")

@@ -30,8 +30,8 @@ def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
     from boundary_jax.runs.plan import Hardware, fits, plan, remedies
 
     layout = values.layout or ("shared" if values.devices > 1 else "jax")
-    shares = (values.trainer_share, values.server_share)
-    hardware = Hardware(values.devices, values.memory_gb * _GB, layout, values.server_tp, *shares)
+    fractions = (values.trainer_share, values.server_share)
+    hardware = Hardware(values.devices, values.memory_gb * _GB, layout, values.server_tp, *fractions)
     budgets = plan(settings, hardware)
     print(f"{settings.model.name} on {values.devices} x {values.memory_gb:g} GB, in the {layout} layout")
     for budget in budgets:

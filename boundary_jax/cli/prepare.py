@@ -36,7 +36,7 @@ def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
 
     settings.require("model.name", "data.train")
     assembly.make_world(settings)
-    # Smallest first, so that a mistake does not wait for a large download.
+    # The smallest inputs come first, so that a mistake does not wait for a large download.
     for field, use in QUESTION_FIELDS.items():
         for source in settings[field]:
             read_questions(source, use)

@@ -26,7 +26,7 @@ def define_flags(values: flags.FlagValues) -> None:
     )
     flags.DEFINE_integer("port", 8000, "0 takes any free port.", lower_bound=0, upper_bound=65535, flag_values=values)
     flags.DEFINE_bool("gpu", True, "With faiss-gpu, --nogpu keeps the vectors on the CPU.", flag_values=values)
-    flags.register_validator("host", bool, "name an address", flag_values=values)  # No name would mean all of them.
+    flags.register_validator("host", bool, "name an address", flag_values=values)  # An empty host means all of them.
 
 
 def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:

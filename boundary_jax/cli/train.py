@@ -45,7 +45,7 @@ def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
 
 
 def _check_sources(config: ConfigDict) -> None:
-    """Importing JAX takes seconds, which a mistyped path should not have to wait for."""
+    """Checks the paths before importing JAX, which takes seconds that a typo should not have to wait for."""
     for field, use in QUESTION_FIELDS.items():
         for source in config[field]:
             source_files(source, use)

@@ -1,4 +1,4 @@
-"""AKBE (arXiv 2605.26952) on the GRPO loss."""
+"""This config is AKBE (arXiv 2605.26952) on the GRPO loss."""
 
 from ml_collections import ConfigDict
 
@@ -14,7 +14,7 @@ def get_config(variant: str | None = None, method: type[Method] = Akbe) -> Confi
     config.method = base.method_section(method)
     config.method.group_size = 16
     config.steps = 300
-    config.data.update(train=("hotpotqa",), test=base.MULTI_HOP)  # The paper's multi-hop run.
+    config.data.update(train=("hotpotqa",), test=base.MULTI_HOP)  # This is the paper's multi-hop run.
     config.batching.questions_per_update = 8
     config.rollout.update(max_searches=6, max_prompt_tokens=2000, max_response_tokens=6192)
     config.loss.dual_clip = 3.0

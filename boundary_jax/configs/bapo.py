@@ -1,4 +1,4 @@
-"""BAPO (arXiv 2601.11037), with the settings of its authors' code.
+"""This config is BAPO (arXiv 2601.11037), with the settings of its authors' code.
 
 boundary-jax train --config=bapo:small --workdir=DIR --config.data.train=FILE --config.retrieval.corpus=FILE
 """
@@ -13,7 +13,7 @@ BACKBONES = ("qwen2.5-3b", "qwen2.5-7b", "qwen2.5-14b")
 
 
 def paper_settings() -> ConfigDict:
-    """What BAPO shares with its GRPO baseline."""
+    """Returns the settings that BAPO and its GRPO baseline have in common."""
     config = base.defaults()
     config.steps = 156
     # The authors' 5,000 questions are not on the hub. docs/presets.md says where they are.

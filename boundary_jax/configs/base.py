@@ -22,7 +22,7 @@ BACKBONES = {
 SINGLE_HOP = ("nq", "triviaqa", "popqa")
 MULTI_HOP = ("hotpotqa", "2wikimultihopqa", "musique", "bamboogle")
 
-_USERS_FIELDS: dict[str, set[str]] = {}  # For each `method.path`, the fields that a user's class declares.
+_USERS_FIELDS: dict[str, set[str]] = {}  # It maps a `method.path` to the fields that a user's class declares.
 
 
 def defaults() -> ConfigDict:
@@ -35,7 +35,7 @@ def defaults() -> ConfigDict:
 
 
 def method_section(method: type[Method]) -> ConfigDict:
-    """The `method` section for a method's class: its import path and its fields."""
+    """Returns the `method` section for a method's class, which holds its import path and its fields."""
     section = ConfigDict({"path": f"{method.__module__}:{method.__qualname__}"})
     hints = typing.get_type_hints(method)
     for name, default in dataclasses.asdict(method()).items():
@@ -54,7 +54,7 @@ def choose_variant(config: ConfigDict, variant: str | None, backbones: Sequence[
     elif variant in backbones:
         config.model.name = BACKBONES[variant]
         if variant == "qwen2.5-14b":
-            config.mesh.tensor = 2  # Halves the activations, without which it does not fit on half a node.
+            config.mesh.tensor = 2  # This halves the activations, which otherwise do not fit on half a node.
     else:
         raise InputError(f"unknown variant {variant!r}; choose from {', '.join([*backbones, *shrinkers])}")
     return config.lock()
@@ -67,14 +67,14 @@ def tune_method(config: ConfigDict, **values: float) -> None:
 
 
 def _lora(config: ConfigDict) -> None:
-    """The paper's data and method on one 24 GB GPU, which also holds the JAX engine."""
+    """Fits the paper's data and method on one 24 GB GPU, which also holds the JAX engine."""
     config.model.update(name=BACKBONES["qwen2.5-3b"], lora_rank=16)
     config.rollout.update(max_prompt_tokens=512, max_response_tokens=3584, concurrency=12)
     config.optimizer.learning_rate = 1e-5
 
 
 def _small(config: ConfigDict) -> None:
-    """SmolLM2-135M on a CPU. All methods get the same warm start and the same budget of sampled tokens."""
+    """Shrinks a config to SmolLM2-135M on a CPU. All methods get one warm start and one budget of sampled tokens."""
     config.steps, config.token_budget = 64, 64_000
     config.model.update(name="HuggingFaceTB/SmolLM2-135M-Instruct", remat=False, lora_rank=16)
     config.data.update(train=(), test=(), questions_per_step=8)
@@ -96,7 +96,7 @@ def _small(config: ConfigDict) -> None:
 
 
 def _world(config: ConfigDict) -> None:
-    """The generated world. All methods get one protocol, one loss, and eight rollouts a question with search."""
+    """Moves a config to the generated world. All methods get one protocol, one loss, and eight rollouts with search."""
     config.steps = 120
     config.world.seed = 0
     config.model.update(dtype="float32", remat=False)

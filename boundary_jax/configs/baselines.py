@@ -1,4 +1,4 @@
-"""The papers' baselines and ablations. Each is its paper's config, with any variant of it, and a small change."""
+"""These configs are the papers' baselines and ablations. Each is its paper's config with a small change."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -31,7 +31,7 @@ def _like(paper: GetConfig, method: type[Method] | None = None, changes: Mapping
 
 
 def _on_loss(method: type[Method], loss: Mapping[str, Any]) -> GetConfig:
-    """With at least four updates a step, since ratios and clips do nothing in the first."""
+    """Returns a config on this loss, with at least four updates a step, since clipping does nothing in the first."""
 
     def get_config(variant: str | None = None) -> ConfigDict:
         config = _like(akbe.get_config, method, loss)(variant)
@@ -49,13 +49,13 @@ def _no_search(variant: str | None = None) -> ConfigDict:
 
 
 CONFIGS: dict[str, GetConfig] = {
-    # No RL.
+    # These use no RL.
     "react": _like(akbe.get_config, baselines.EmGrpo, {"steps": 0}),
     "idk_prompt": _like(bapo.get_config, Grpo, {"steps": 0}),
     "no_search": _no_search,
     "rft": _like(saas.get_config, rft.Rft, _FROM_START),
     "rft_idk": _like(bapo.get_config, rft.ReliableRft, _FROM_START),
-    # Other rewards.
+    # These use other rewards.
     "search_r1": _like(saas.get_config, baselines.SearchR1),
     "research": _like(grpo.get_config, baselines.ReSearch),
     "r1_searcher": _like(akbe.get_config, baselines.R1Searcher),
@@ -63,7 +63,7 @@ CONFIGS: dict[str, GetConfig] = {
     "beta_grpo": _like(akbe.get_config, baselines.BetaGrpo),
     "fixed_idk_bonus": _like(bapo.get_config, baselines.FixedIdkBonus),
     "fixed_search_penalty": _like(saas.get_config, baselines.FixedSearchPenalty),
-    # The four losses, without AKBE and with it.
+    # These are the four losses, without AKBE and with it.
     "em_grpo": _on_loss(baselines.EmGrpo, {}),
     "dapo": _on_loss(baselines.EmGrpo, DAPO),
     "gspo": _on_loss(baselines.EmGrpo, GSPO),
@@ -72,7 +72,7 @@ CONFIGS: dict[str, GetConfig] = {
     "akbe_dapo": _on_loss(Akbe, DAPO),
     "akbe_gspo": _on_loss(Akbe, GSPO),
     "akbe_aepo": _on_loss(Akbe, AEPO),
-    # Ablations.
+    # These are the ablations.
     "grpo_idk": _like(bapo.get_config, Grpo),
     "bapo_no_sample_modulator": _like(bapo.get_config, changes={"method.sample_modulator": False}),
     "bapo_no_stage_modulator": _like(bapo.get_config, changes={"method.stage_modulator": False}),

@@ -1,4 +1,4 @@
-"""This project's second method, on BAPO's data. It has been trained on `world` and `small` only.
+"""This config is the project's second method, on BAPO's data. It has been trained on `world` and `small` only.
 
 boundary-jax train --config=counterfactual:small --workdir=DIR --config.data.train=sciq --config.retrieval.corpus=sciq
 """

@@ -1,4 +1,4 @@
-"""Plain GRPO, as BAPO's baseline: the same settings, an F1 reward, and no offer to abstain."""
+"""This config is plain GRPO as BAPO's baseline, with the same settings, an F1 reward, and no offer to abstain."""
 
 from ml_collections import ConfigDict
 

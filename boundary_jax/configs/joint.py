@@ -1,4 +1,4 @@
-"""This project's own method, on BAPO's data and settings. It has been trained on `world` and `small` only."""
+"""This config is the project's own method, on BAPO's settings. It has been trained on `world` and `small` only."""
 
 from ml_collections import ConfigDict
 
