@@ -1,4 +1,4 @@
-"""Search agents that know their limits: BAPO, SAAS and AKBE in JAX.
+"""boundary_jax trains search agents that know their limits. It implements BAPO, SAAS and AKBE in JAX.
 
 Array annotations use one alphabet:
     B rows      T tokens in a row   S context slots    N slots in the KV cache
@@ -16,7 +16,7 @@ __all__ = ["Answer", "SearchAgent", "load", "train"]
 
 
 def __getattr__(name: str) -> Any:
-    """On first use, so that the rewards and the analysis import without JAX."""
+    """Imports the API on first use, so that the rewards and the analysis load without JAX."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module("boundary_jax.api"), name)

@@ -1,4 +1,4 @@
-"""The Python interface: `boundary_jax.load` and `boundary_jax.train`. docs/python.md shows its use."""
+"""This module is the Python interface, `boundary_jax.load` and `boundary_jax.train`. docs/python.md shows its use."""
 
 import threading
 from collections.abc import Mapping, Sequence
@@ -26,25 +26,25 @@ from boundary_jax.trajectory import SEARCH, Passage, Question, Search, Trajector
 @dataclass(frozen=True)
 class Answer:
     question: str
-    text: str | None  # None if it abstained, or ended with no answer.
+    text: str | None  # It is None if the agent abstained, or ended with no answer.
     abstained: bool
     searches: Sequence[Search]
     trajectory: Trajectory = field(repr=False)
 
     @property
     def confidence(self) -> float | None:
-        """The agent's estimate that its last draft is right. Only a `counterfactual` agent has one."""
+        """Returns the critic's probability that the last draft is right. Only a `counterfactual` agent has one."""
         return self.trajectory.confidence
 
     @property
     def passages(self) -> list[Passage]:
-        """All that it read, each once."""
+        """Returns every passage that the agent read, without repeats."""
         return list(dict.fromkeys(passage for search in self.searches for passage in search.passages))
 
 
 @dataclass(frozen=True)
 class SearchAgent:
-    """Threads may share it. Their calls run one after another."""
+    """A trained agent answers questions. Threads may share it, and their calls run one after another."""
 
     agent: Agent = field(repr=False)
     step: int
@@ -54,7 +54,7 @@ class SearchAgent:
         return self.ask_all([question])[0]
 
     def ask_all(self, questions: Sequence[str], sampling: Sampling = GREEDY, seed: int = 0) -> list[Answer]:
-        """They run as one batch."""
+        """Answers the questions as one batch."""
         if isinstance(questions, str) or not all(isinstance(text, str) and text.strip() for text in questions):
             raise InputError("ask_all takes a list of questions, and none may be empty")
         asked = [Question(str(number), text.strip(), ()) for number, text in enumerate(questions, start=1)]
@@ -76,7 +76,7 @@ def load(
     step: int | None = None,
     retriever: Retriever | None = None,
 ) -> SearchAgent:
-    """The agent in a run's folder or an export. `overrides` are config fields, as in {"retrieval.index": ...}."""
+    """Loads the agent of a run's folder or an export. `overrides` are config fields, as in {"retrieval.index": ...}."""
     run = RunFolder(path) if RunFolder(path).start.is_dir() else None
     if not (run or (Path(path).expanduser() / "agent.json").is_file()):
         raise InputError(f"{path} is neither a run's folder with weights nor an export")

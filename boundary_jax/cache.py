@@ -1,4 +1,4 @@
-"""Where warm starts, worlds, indexes and compiled programs are kept between runs."""
+"""The cache folder keeps warm starts, worlds, indexes and compiled programs between runs."""
 
 import os
 from pathlib import Path

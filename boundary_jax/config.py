@@ -32,7 +32,7 @@ def packaged_configs() -> dict[str, Callable[..., ConfigDict]]:
 
 
 def load_config(source: str) -> ConfigDict:
-    """An export, or a packaged name or a file with an optional variant: `bapo:small`, `my_config.py:qwen2.5-7b`."""
+    """Loads an export's config, or a packaged name or file with an optional variant: `bapo:small`, `my.py:lora`."""
     name, _, variant = source.partition(":")
     packaged = packaged_configs()
     if name not in packaged and (agent := Path(source).expanduser() / "agent.json").is_file():
@@ -50,7 +50,7 @@ def load_config(source: str) -> ConfigDict:
     try:
         return (get_config(variant) if variant else get_config()).lock()
     except (AttributeError, KeyError, TypeError) as error:
-        # How ConfigDict refuses an unknown field or a wrong type. Its message goes on to list every field.
+        # ConfigDict raises these for an unknown field or a wrong type. Its message goes on to list every field.
         cause = [line for n, line in enumerate(str(error).splitlines()) if n == 0 or "Did you mean" in line]
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.name == "get_config"]
         raise InputError(f"config {name}, line {lines[0] if lines else 1}: {' '.join(cause)}") from error
@@ -80,7 +80,7 @@ def _run_file(path: str) -> dict[str, Any]:
 
 
 def restore_config(saved: Mapping[str, Any]) -> ConfigDict:
-    """The config that `to_dict()` and JSON turned into `saved`. Fields added since take their defaults."""
+    """Rebuilds a config that was saved through `to_dict()` and JSON. Fields added since take their defaults."""
 
     def with_tuples(value: Any) -> Any:
         if isinstance(value, Mapping):
@@ -93,7 +93,7 @@ def restore_config(saved: Mapping[str, Any]) -> ConfigDict:
 
 
 def with_overrides(config: ConfigDict, overrides: Mapping[str, Any]) -> ConfigDict:
-    """A copy. A list field also takes one item."""
+    """Returns a copy with the overrides applied. A list field also accepts a single item."""
     config = restore_config(config.to_dict())
     fields = dict(leaves(config))
     for path, value in overrides.items():
@@ -109,7 +109,7 @@ def with_overrides(config: ConfigDict, overrides: Mapping[str, Any]) -> ConfigDi
 
 
 def leaves(config: ConfigDict, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Each field's dotted path and value."""
+    """Yields each field's dotted path and value."""
     for name, value in config.items():
         if isinstance(value, ConfigDict):
             yield from leaves(value, f"{prefix}{name}.")
@@ -118,7 +118,7 @@ def leaves(config: ConfigDict, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def unknown_field(path: str, known: list[str]) -> InputError:
-    """Prefers a field of the same name in another section, then the nearest spelling."""
+    """Returns an error that suggests a field of the same name in another section, or else the nearest spelling."""
     moved = [field for field in known if field.rpartition(".")[2] == path.rpartition(".")[2]]
     (nearest,) = difflib.get_close_matches(path, moved or known, n=1, cutoff=0)
     return InputError(f"unknown config field {path}; the nearest is {nearest}")
@@ -134,7 +134,7 @@ def check_trainable(config: ConfigDict) -> None:
 
 
 def shareable(config: ConfigDict) -> ConfigDict:
-    """Returns a copy to save or show, in which no URL holds a key."""
+    """Returns a copy to save or show, in which no URL holds an API key."""
 
     def hidden(value: Any) -> Any:
         if isinstance(value, Mapping):
@@ -147,7 +147,7 @@ def shareable(config: ConfigDict) -> ConfigDict:
 
 
 def imported(field: str, path: str) -> Any:
-    """What `module:name` or `file.py:name` stands for."""
+    """Imports the object that `module:name` or `file.py:name` names."""
     file, _, name = path.rpartition(":")
     try:
         return _run_file(file)[name] if file.endswith(".py") else pkgutil.resolve_name(path)

@@ -1,4 +1,4 @@
-"""These are the SHA-256 digests that fingerprints and the keys of caches are made of."""
+"""Fingerprints and cache keys are made of these SHA-256 digests."""
 
 import functools
 import hashlib

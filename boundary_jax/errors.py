@@ -1,4 +1,4 @@
-"""Errors that the command line reports in one line, with no traceback."""
+"""The command line reports these errors in one line, with no traceback."""
 
 
 class InputError(ValueError):
@@ -14,7 +14,7 @@ class ServiceError(OSError):
 
 
 class Unavailable(ServiceError):
-    """Waiting may mend this failure. The server may have said for how many seconds."""
+    """A retry may succeed after this failure. `retry_after` is the number of seconds that the server asked to wait."""
 
     def __init__(self, cause: str, retry_after: float = 0) -> None:
         super().__init__(cause)
@@ -22,4 +22,4 @@ class Unavailable(ServiceError):
 
 
 class Refused(ServiceError, InputError):
-    """A server will not take a request, so trying again is of no use."""
+    """A server has rejected a request, so a retry is of no use."""

@@ -1,4 +1,4 @@
-"""Prompt templates.
+"""This module holds the packaged prompt templates, and reads a user's.
 
 A template is text that holds `{question}` once. A line of three dashes ends the system message and
 starts the user's; with no such line, all of it is the user's.
@@ -61,7 +61,7 @@ TEMPLATES = {
 
 
 def resolve_template(source: str) -> str:
-    """The template for a packaged name, a text file, or the template's own text."""
+    """Returns the template that `source` gives as a packaged name, a text file, or the template's own text."""
     if QUESTION in source:
         template = source
     elif source in TEMPLATES:

@@ -1,4 +1,4 @@
-"""The two tag protocols and their parser, for training and for `score` alike.
+"""This module defines the two tag protocols (response formats) and their parser, for training and `score` alike.
 
 Scores are read from the policy's spans only. So a tag inside a passage counts for nothing, and a
 result block counts only if the environment wrote it.
@@ -24,7 +24,7 @@ _LATEX = re.compile(
 
 
 def last_block(text: str, tag: str) -> str | None:
-    """The content of the last complete `<tag>` block."""
+    """Returns the content of the last complete `<tag>` block."""
     before, closed, _ = text.rpartition(f"</{tag}>")
     _, opened, content = before.rpartition(f"<{tag}>")
     return content if opened and closed else None
@@ -36,13 +36,13 @@ def first_block(text: str, tag: str) -> str | None:
 
 
 def query_of(turn: str) -> str | None:
-    """The query that a turn asks for: empty for a blank search, None if it has no search block."""
+    """Returns the query that a turn asks for. It is empty for a blank search, and None with no search block."""
     query = last_block(turn, "search")
     return None if query is None else query.strip()
 
 
 def last_box(text: str) -> str | None:
-    r"""This is the content of the last `\boxed{}`, or of a `$\boxed x$` that follows it."""
+    r"""Returns the content of the last `\boxed{}`, or of a `$\boxed x$` that follows it."""
     *before, rest = _BOX.split(text)
     if not before:
         return None
@@ -57,8 +57,8 @@ def last_box(text: str) -> str | None:
 
 
 def without_latex(text: str) -> str:
-    r"""The result is the text without the LaTeX that only styles, spaces or escapes it, such as `\text{}`."""
-    is_style: list[bool] = []  # One entry for each brace that is open.
+    r"""Returns the text without the LaTeX that only styles, spaces or escapes it, such as `\text{}`."""
+    is_style: list[bool] = []  # It has an entry for each brace that is open.
 
     def plain(found: re.Match[str]) -> str:
         if found["style"] or found[0] == "{":
@@ -72,34 +72,34 @@ def without_latex(text: str) -> str:
 
 
 def says_unknown(text: str) -> bool:
-    """This tells whether the text holds "I don't know" or "I do not know", however it is typed."""
+    """Returns whether the text holds "I don't know" or "I do not know", however it is typed."""
     return bool(_UNKNOWN.search(unicodedata.normalize("NFKC", without_latex(text))))
 
 
 class TagProtocol(abc.ABC):
     name: str
     result_tag: str
-    result_margins: tuple[str, str]  # The whitespace before and after a result block.
-    hint: str | None  # Follows a turn with no action. Without one, such a turn ends the rollout.
+    result_margins: tuple[str, str]  # This whitespace goes before and after a result block.
+    hint: str | None  # It follows a turn with no action. Without a hint, such a turn ends the rollout.
 
     @abc.abstractmethod
     def write_answer(self, answer: str) -> str:
-        """An answer block."""
+        """Returns the answer block that gives this answer."""
 
     @abc.abstractmethod
     def _answer_block(self, text: str) -> str | None:
-        """The content of the answer block that counts."""
+        """Returns the content of the answer block that is graded."""
 
     @abc.abstractmethod
     def _extract(self, block: str) -> str | None:
-        """The answer in that content."""
+        """Returns the answer in an answer block's content."""
 
     @abc.abstractmethod
     def _well_formed(self, turns: Sequence[str]) -> bool:
-        """Whether the policy's text, cut where results were inserted, follows the tag rules."""
+        """Returns whether the policy's text, split where results were inserted, follows the tag rules."""
 
     def result_parts(self, passages: Sequence[Passage]) -> tuple[str, str, str]:
-        """A result block: its opening, the retrieved text, and its closing."""
+        """Returns the opening tag, the retrieved text and the closing tag of a result block (the tool response)."""
         lines = [
             f"[{rank}] {passage.title}: {passage.text}" if passage.title else f"[{rank}] {passage.text}"
             for rank, passage in enumerate(passages, start=1)
@@ -128,7 +128,7 @@ class TagProtocol(abc.ABC):
         )
 
     def split(self, response: str) -> list[Span]:
-        """Authors for flat text: a result block directly after a closed search is the environment's."""
+        """Splits plain text into spans. A result block directly after a closed search is the environment's."""
         opening = re.compile(rf"{SEARCH_END}\s*<{self.result_tag}>")
         closing = f"</{self.result_tag}>"
         spans, done = [], 0
@@ -145,7 +145,7 @@ class TagProtocol(abc.ABC):
 
 
 class Boxed(TagProtocol):
-    """BAPO's and AKBE's protocol: free text is allowed between blocks, and the answer is boxed."""
+    """In BAPO's and AKBE's protocol, free text is allowed between blocks, and the answer is boxed."""
 
     name = "boxed"
     result_tag = "result"
@@ -173,7 +173,7 @@ class Boxed(TagProtocol):
 
 
 class Plain(TagProtocol):
-    """SAAS's and Search-R1's protocol: (think search information)* think answer, and nothing between."""
+    """SAAS's and Search-R1's protocol is (think search information)* think answer, with nothing between blocks."""
 
     name = "plain"
     result_tag = "information"

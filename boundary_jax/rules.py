@@ -12,13 +12,13 @@ from boundary_jax.errors import InputError
 
 
 class Rule(enum.Enum):
-    RESUMABLE = enum.auto()  # It says how long or where a run goes on, so it may change on resume.
-    EVALUATED = enum.auto()  # It shapes an evaluation's rollouts.
-    EXPORTED = enum.auto()  # It does too, and an export carries it.
+    RESUMABLE = enum.auto()  # The field says how long or where a run goes on, so it may change on resume.
+    EVALUATED = enum.auto()  # The field affects an evaluation's rollouts.
+    EXPORTED = enum.auto()  # The field affects an evaluation's rollouts, and an export carries it.
     WEIGHTS = enum.auto()  # A run's saved weights mean nothing under another value.
-    SERVERS = enum.auto()  # It concerns training's servers, so a command that only reads a run resets it.
-    RETRIEVER = enum.auto()  # It says what is searched. That may move, so its content is compared and not its path.
-    CODE = enum.auto()  # It names a user's code, which the run keeps a copy of.
+    SERVERS = enum.auto()  # The field concerns training's servers, so a command that only reads a run resets it.
+    RETRIEVER = enum.auto()  # The field names what is searched. That may move, so contents are compared, not paths.
+    CODE = enum.auto()  # The field names a user's code, which the run keeps a copy of.
 
 
 class Range(NamedTuple):

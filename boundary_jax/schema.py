@@ -1,4 +1,4 @@
-"""Every config field stands here with its default and its rules. docs/configuration.md explains them."""
+"""This module declares every config field with its default and its rules. docs/configuration.md explains them."""
 
 from dataclasses import dataclass
 from typing import Annotated, Literal, get_args

@@ -25,13 +25,13 @@ log = logging.getLogger(__name__)
 
 
 class Retries:
-    """A call is made again, ever more slowly, until its waits add up to `patience` seconds. It has no fallback."""
+    """Retries a call with exponential backoff until the waits add up to `patience` seconds. There is no fallback."""
 
     def __init__(self, name: str, patience: float = PATIENCE) -> None:
         self.count, self._name, self._patience, self._warned = 0, name, patience, -math.inf
 
     def call(self, attempt: Callable[[], T], timeout: float = math.inf, cancelled: Callable[[], bool] = bool) -> T:
-        """Attempts that each run into their `timeout` are given up after about three."""
+        """Returns the first attempt that succeeds. If each runs into its `timeout`, it gives up after about three."""
 
         def stop(state: Any) -> bool:
             too_slow = state.seconds_since_start > 2 * timeout + self._patience
@@ -55,7 +55,7 @@ class Retries:
 
 
 def parse_url(url: str, usage: str, may_have_query: bool = False) -> urllib3.util.Url:
-    """Refuses a URL with `usage`, which must not repeat it, since it may hold a key."""
+    """Parses an HTTP URL, or raises `usage`. That message must not repeat the URL, which may hold an API key."""
     try:
         address = urllib3.util.parse_url(url)
     except ValueError:
@@ -71,7 +71,7 @@ def parse_url(url: str, usage: str, may_have_query: bool = False) -> urllib3.uti
 
 
 class Endpoint:
-    """It exchanges JSON with a server, and keeps the keys of its URL and of `key_variable` out of every message."""
+    """An endpoint exchanges JSON with a server, and keeps API keys, from its URL or `key_variable`, out of messages."""
 
     def __init__(self, name: str, url: str, key_variable: str = "", connections: int = 1) -> None:
         self.name, self._url, self._key_variable = name, url, key_variable
@@ -103,7 +103,7 @@ class Endpoint:
             raise Unavailable(f"the reply is not JSON, with {said.strip()}") from None
 
     def without_keys(self, text: str) -> str:
-        """A server's complaint may repeat what it was sent."""
+        """Hides the API keys in a text, since a server's error may repeat what it was sent."""
         for key in self._keys:
             text = re.sub(rf"(?<![^\W_]){re.escape(key)}(?![^\W_])", HIDDEN, text)
         return text

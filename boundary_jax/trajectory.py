@@ -1,4 +1,4 @@
-"""The vocabulary that rollouts, rewards and training share."""
+"""These are the data types that rollouts, rewards and training have in common."""
 
 import enum
 from collections.abc import Mapping, Sequence
@@ -11,7 +11,7 @@ SEARCH, NO_SEARCH = "search", "no_search"
 
 
 def variant_name(variant: str | bool) -> str:
-    """A user's method may also write True for `search`, and False for `no_search`."""
+    """Returns a prompt variant's name. A user's method may also write True for `search`, and False for `no_search`."""
     return variant if isinstance(variant, str) else SEARCH if variant else NO_SEARCH
 
 
@@ -19,8 +19,8 @@ def variant_name(variant: str | bool) -> str:
 class Question:
     id: str
     text: str
-    golds: tuple[str, ...]  # None at all marks it unanswerable: only abstaining is right.
-    source: str = ""  # Its benchmark.
+    golds: tuple[str, ...]  # These are the ground-truth answers. With none, only abstaining is right.
+    source: str = ""  # This names the benchmark (verl's `data_source`).
     supporting_titles: tuple[str, ...] = ()
 
 
@@ -33,35 +33,35 @@ class Passage:
 @dataclass(frozen=True)
 class Search:
     query: str
-    passages: tuple[Passage, ...]  # As the policy saw them, so perhaps shortened.
+    passages: tuple[Passage, ...]  # They are as the policy saw them, so they may be truncated.
 
 
 class Author(enum.StrEnum):
     POLICY = "policy"
-    SEARCH = "search"  # A result block.
-    NOTICE = "notice"  # The hint after a turn with no action.
-    TEMPLATE = "template"  # Think tags with which the chat template began the reply. Its tokens are the prompt's.
+    SEARCH = "search"  # The span is a result block, that is, a tool response.
+    NOTICE = "notice"  # The span is the hint after a turn with no action.
+    TEMPLATE = "template"  # The chat template began the reply with think tags. Their tokens are the prompt's.
 
 
 class Ending(enum.StrEnum):
     ANSWER = "answer"
-    LENGTH = "length"  # Out of tokens.
-    BUDGET = "budget"  # Out of turns.
-    NO_ACTION = "no_action"  # Stopped without a search or an answer.
+    LENGTH = "length"  # The rollout ran out of tokens.
+    BUDGET = "budget"  # The rollout ran out of turns.
+    NO_ACTION = "no_action"  # The policy stopped without a search or an answer.
 
 
 @dataclass(frozen=True)
 class Span:
-    """A stretch of a response with one author. Training reads `tokens`; scoring reads `text`."""
+    """A span is a stretch of a response with one author. Training reads `tokens`, and scoring reads `text`."""
 
     author: Author
     text: str
     tokens: Tokens = ()
-    logprobs: tuple[float, ...] = ()  # The sampler's, one per token that it drew.
-    search: Search | None = field(default=None, compare=False)  # What a result block shows.
-    truncated: bool = False  # A result block was cut to fit.
-    forced: bool = False  # The policy was made to write it, so it counts as the policy's text but carries no loss.
-    origin: tuple[int, ...] = ()  # The seed of the request that sampled it. Branches that share it have the same.
+    logprobs: tuple[float, ...] = ()  # The inference engine gives one for each token that it sampled.
+    search: Search | None = field(default=None, compare=False)  # A result block keeps its query and passages here.
+    truncated: bool = False  # It is true if a result block was cut to fit.
+    forced: bool = False  # Forced text counts as the policy's, but is left out of the loss mask.
+    origin: tuple[int, ...] = ()  # This is the seed of the request that sampled it, so branches with this span agree.
 
     @property
     def sampled(self) -> bool:
@@ -70,26 +70,26 @@ class Span:
 
 @dataclass(frozen=True)
 class Outcome:
-    """What a response amounts to under its protocol."""
+    """An outcome is what the protocol's parser reads from a response."""
 
-    answer: str | None  # Given even when the response is malformed, if one can be extracted.
+    answer: str | None  # It is given even when the response is malformed, if one can be extracted.
     valid: bool
     abstained: bool
-    searches: int  # Executed and non-empty.
+    searches: int  # This counts the tool calls that were executed and not empty.
 
 
 @dataclass(frozen=True)
 class Score:
-    """A scorer gives one of these for each rollout."""
+    """A score is what a method's scorer (its reward function) gives one rollout."""
 
     correctness: float  # This is the reward before any boundary term.
-    turns: tuple[float, ...] = ()  # It may also have a value for each of the policy's turns.
-    method: object = field(default=None, compare=False, repr=False)  # Its scorer gave this, and no other reads it.
+    turns: tuple[float, ...] = ()  # A scorer may also give a value for each of the policy's turns.
+    method: object = field(default=None, compare=False, repr=False)  # Only this method, which scored it, reads it.
 
 
 @dataclass(frozen=True)
 class Trajectory:
-    """One rollout. One that was read from text has no tokens and can be scored but not trained on."""
+    """A trajectory is one rollout. One that was read from text has no tokens, so it cannot be trained on."""
 
     outcome: Outcome
     spans: tuple[Span, ...] = ()
@@ -97,20 +97,20 @@ class Trajectory:
     ending: Ending | None = None
     weight_version: int = 0
     truncated_results: int = 0
-    unknown_tokens: int = 0  # Sampled ids that the tokenizer does not have.
-    query_confidence: float | None = None  # The lowest probability of a token in a query; 1 with no search.
-    greedy: bool = False  # Its tokens were not drawn from the policy's distribution, so the RL loss leaves it out.
+    unknown_tokens: int = 0  # This counts the sampled ids that the tokenizer does not have.
+    query_confidence: float | None = None  # This is the lowest probability of a query's token, or 1 with no search.
+    greedy: bool = False  # A greedy rollout is not a sample of the policy, so the RL loss leaves it out.
     score: Score | None = None
-    decisions: "tuple[Decision, ...]" = ()  # Under a decider. In training they go on past the one that ended it.
+    decisions: "tuple[Decision, ...]" = ()  # A decider makes these. In training they go on past the rollout's end.
 
     @property
     def branches(self) -> "list[Trajectory]":
-        """The rollouts that were sampled to make this one: each decision's draft, or else just itself."""
+        """Returns the rollouts that were sampled to make this one: each decision's draft, or else just itself."""
         return [decision.draft for decision in self.decisions] or [self]
 
     @property
     def confidence(self) -> float | None:
-        """The agent's estimate that its last draft is right, whether it gave that answer or abstained."""
+        """Returns the critic's probability that the last draft is right, whether the agent answered or abstained."""
         return next((d.confidence for d in self.decisions if d.action is not Action.SEARCH), None)
 
     @property
@@ -136,34 +136,34 @@ class Action(enum.IntEnum):
 class Fork:
     """After a thought, one token tells whether the policy goes on to answer or to search."""
 
-    lead: Tokens  # What both write before it, such as `<`.
+    lead: Tokens  # Both branches write these tokens first, such as `<`.
     answer: int
     search: int
-    log_odds: float  # The policy's own, of answering.
-    temperature: float  # At which those, and the log-probs of the thought and the draft, were taken.
+    log_odds: float  # These are the policy's log-odds of answering.
+    temperature: float  # The log-odds, and the log-probs of the thought and the draft, were taken at this temperature.
 
 
 @dataclass(frozen=True)
 class Decision:
-    """A point where the agent could answer, search or abstain."""
+    """A decision is a point in a rollout where the agent could answer, search or abstain."""
 
-    spans: tuple[Span, ...]  # The rollout so far, which ends in a thought.
-    draft: Trajectory  # The branch that answers here.
-    fork: Fork | None = None  # None where the rollout broke off, and there was nothing to decide.
+    spans: tuple[Span, ...]  # This is the rollout so far, which ends in a thought.
+    draft: Trajectory  # This is the branch that answers here.
+    fork: Fork | None = None  # It is None where the rollout broke off, and there was nothing to decide.
     may_search: bool = False
-    repeated_query: Span | None = None  # It was drafted here, and is why the agent may not search.
+    repeated_query: Span | None = None  # The policy drafted a query that it had already made, so it may not search.
     # A decider fills in the rest.
     action: Action = Action.ANSWER
-    confidence: float | None = None  # Its estimate that the draft is right.
-    values: Mapping[Action, float] = field(default_factory=dict, hash=False)  # What it expects each action to earn.
-    features: tuple[float, ...] = ()  # What it read those from.
-    search_chance: float = 0.0  # With which the search is played out: 1 if it is chosen, and in training often more.
+    confidence: float | None = None  # This is the probability that the draft is right.
+    values: Mapping[Action, float] = field(default_factory=dict, hash=False)  # These are each action's expected return.
+    features: tuple[float, ...] = ()  # The estimates were computed from these.
+    search_chance: float = 0.0  # The search is rolled out with this probability: 1 if chosen, else for exploration.
 
 
 class Decider(Protocol):
     @property
     def temperature(self) -> float | None:
-        """The temperature at which it needs its log-probs, if it needs any."""
+        """Returns the temperature at which the decider needs its log-probs, if it needs any."""
 
     def decide(self, question: Question, earlier: Sequence[Decision], decision: Decision) -> Decision:
         """Returns the decision with its action and estimates. `earlier` are those on the way to it."""
@@ -171,14 +171,14 @@ class Decider(Protocol):
 
 @dataclass(frozen=True)
 class Group:
-    """The rollouts of one question under one prompt."""
+    """A group holds the rollouts of one question under one prompt, as in GRPO."""
 
-    index: int  # The question's place in its batch, which tells apart two visits to one question.
+    index: int  # This is the question's index in its batch, which tells apart two visits to one question.
     question: Question
     variant: str
     trajectories: tuple[Trajectory, ...]
     redraws: int = 0
-    frozen: bool = False  # Sampled once before training, by another policy than the one being trained.
+    frozen: bool = False  # A frozen group was sampled once before training, by `frozen.model`.
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "variant", variant_name(self.variant))

@@ -1,4 +1,4 @@
-"""A URL may carry a key, in its query or before its host. What is saved or shown has those parts hidden."""
+"""A URL may carry an API key, in its query or before its host. What is saved or shown has those parts hidden."""
 
 import re
 
