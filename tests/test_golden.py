@@ -46,7 +46,6 @@ def test_answer_scoring(row):
     assert official.normalize(prediction) == row["normalized"]
     assert official.exact_match(prediction, golds) == row["em"]
     assert official.f1(prediction, golds) == close(row["f1"])
-    assert official.cover_match(prediction, golds) == row["cover_em"]
 
 
 FORMAT_OVERRIDES = {

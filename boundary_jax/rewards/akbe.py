@@ -7,8 +7,7 @@ from dataclasses import dataclass
 
 from boundary_jax.errors import InputError
 from boundary_jax.rewards.grpo import formatted_em
-from boundary_jax.rewards.method import Draw, Method, Signal, Target, draw_both, pair_up
-from boundary_jax.rewards.stage import State
+from boundary_jax.rewards.method import Draw, Method, Signal, State, Target, draw_both, pair_up
 from boundary_jax.rules import Count
 from boundary_jax.trajectory import NO_SEARCH, SEARCH, Group, Outcome, Question
 

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 
 from boundary_jax.rewards.answers import normalize
 from boundary_jax.rewards.grpo import formatted_f1
-from boundary_jax.rewards.method import Draw, Signal, StagedMethod
-from boundary_jax.rewards.stage import State
+from boundary_jax.rewards.method import Draw, Signal, StagedMethod, State
 from boundary_jax.trajectory import SEARCH, Group, Outcome, Question
 
 

@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from boundary_jax.errors import InputError
 from boundary_jax.rewards.answers import credit, exact_match, f1
 from boundary_jax.rewards.grpo import Grpo, formatted_em
-from boundary_jax.rewards.method import Method, Signal, StagedMethod, history_key
-from boundary_jax.rewards.stage import State
+from boundary_jax.rewards.method import Method, Signal, StagedMethod, State, history_key
 from boundary_jax.rules import Count
 from boundary_jax.trajectory import Group, Outcome, Question
 

@@ -12,8 +12,7 @@ from boundary_jax.errors import InputError
 from boundary_jax.rewards.advantages import center
 from boundary_jax.rewards.answers import exact_match
 from boundary_jax.rewards.critic import SIGNALS, Critic, features_of, read_paths
-from boundary_jax.rewards.method import DECISIONS, Choice, Draw, Method, Signal
-from boundary_jax.rewards.stage import State
+from boundary_jax.rewards.method import DECISIONS, Choice, Draw, Method, Signal, State
 from boundary_jax.rules import Count, PositiveShare, Rule, Share
 from boundary_jax.trajectory import Action, Decider, Decision, Group, Outcome, Question, Span, Trajectory
 

@@ -7,10 +7,9 @@ from typing import Annotated
 
 from boundary_jax.rewards.akbe import choose_target
 from boundary_jax.rewards.bapo import Bapo
-from boundary_jax.rewards.method import Draw, Signal, Target, draw_both, history_key, pair_up
+from boundary_jax.rewards.method import Draw, Signal, State, Target, draw_both, history_key, pair_up
 from boundary_jax.rewards.probing import Tally, chance_known
 from boundary_jax.rewards.saas import Label, explain_need, penalize_searches
-from boundary_jax.rewards.stage import State
 from boundary_jax.rules import Count, PositiveShare, Range, Share
 from boundary_jax.trajectory import NO_SEARCH, SEARCH, Group, Question
 

@@ -6,10 +6,10 @@ import math
 import random
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from boundary_jax.errors import DivergenceError, InputError
 from boundary_jax.rewards.advantages import Estimator, standardize
-from boundary_jax.rewards.stage import State, advance, initial_state
 from boundary_jax.rules import Count
 from boundary_jax.trajectory import (
     NO_SEARCH,
@@ -24,6 +24,7 @@ from boundary_jax.trajectory import (
     Trajectory,
 )
 
+State = Mapping[str, Any]  # A method's state is checkpointed as JSON. It has at least the key "stage".
 Scorer = Callable[[Sequence[tuple[Question, Trajectory]]], Sequence[Score]]
 
 DECISIONS = "decisions"  # A method with a decider keeps the decider's data under this key of its state.
@@ -134,7 +135,7 @@ class Method(abc.ABC):
         return state
 
     def initial_state(self) -> State:
-        return initial_state()
+        return {"stage": 1, "best": None, "stale": 0}
 
     def scores(self, group: Group) -> list[float]:
         """Returns each rollout's correctness, from its stored score if it has one."""
@@ -145,13 +146,20 @@ class Method(abc.ABC):
 
 @dataclass(frozen=True, kw_only=True)
 class StagedMethod(Method):
-    """A staged method starts its second stage at a validation plateau, or after `switch_step`."""
+    """Stage 2 starts for good after `switch_step` if that is set, or else after `patience` scores with no new best."""
 
     patience: Count = 5
     switch_step: int | None = None
 
     def observe(self, state: State, step: int, score: float | None) -> State:
-        return advance(state, step, score, self.patience, self.switch_step)
+        if self.switch_step is not None:
+            return {**state, "stage": 2} if step >= self.switch_step else state
+        if score is None or state["stage"] == 2:
+            return state
+        if state["best"] is None or score > state["best"]:
+            return {**state, "best": score, "stale": 0}
+        stale = state["stale"] + 1
+        return {**state, "stale": stale, "stage": 2 if stale >= self.patience else 1}
 
 
 def draw_both(questions: Sequence[Question], with_search: int, without: int) -> list[Draw]:
@@ -175,6 +183,19 @@ def pair_up(groups: Sequence[Group], frozen: bool = False) -> dict[int, tuple[Gr
 def history_key(question: Question) -> str:
     """Returns a question's key in a method's state. Ids repeat between benchmarks, and `score`'s rows may lack text."""
     return hashlib.blake2b(f"{question.id}: {question.text}".encode(), digest_size=8).hexdigest()
+
+
+def score_groups(method: Method, groups: Sequence[Group]) -> list[Group]:
+    """Calls the method's scorer once, on the rollouts with no score yet, and stores the results on them."""
+    new = [(group.question, rollout) for group in groups for rollout in group.trajectories if rollout.score is None]
+    scores = method.scorer()(new) if new else []
+    if len(scores) != len(new):
+        raise InputError(f"the method's scorer gave {len(scores)} scores for {len(new)} rollouts")
+    owned = (replace(score, method=method) for score in scores)
+    return [
+        replace(group, trajectories=tuple(t if t.score else replace(t, score=next(owned)) for t in group.trajectories))
+        for group in groups
+    ]
 
 
 def checked_signal(method: Method, groups: Sequence[Group], state: State, rng: random.Random) -> list[Signal]:

@@ -22,11 +22,6 @@ def exact_match(answer: str | None, golds: Sequence[str]) -> float:
     return float(answer is not None and normalize(answer) in map(normalize, golds))
 
 
-def cover_match(answer: str | None, golds: Sequence[str]) -> float:
-    """The score is 1 if some gold answer is a substring of the answer."""
-    return float(answer is not None and any(normalize(gold) in normalize(answer) for gold in golds))
-
-
 def f1(answer: str | None, golds: Sequence[str]) -> float:
     """Returns the best word-overlap F1 over the gold answers."""
     if answer is None:

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from boundary_jax.rewards.baselines import EmGrpo
-from boundary_jax.rewards.method import Draw, Signal, Target
-from boundary_jax.rewards.stage import State
+from boundary_jax.rewards.method import Draw, Signal, State, Target
 from boundary_jax.rules import Count
 from boundary_jax.trajectory import NO_SEARCH, SEARCH, Group, Question
 

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from boundary_jax.rewards.answers import credit, exact_match, f1
-from boundary_jax.rewards.method import Draw, Signal, StagedMethod, draw_both, pair_up
-from boundary_jax.rewards.stage import State
+from boundary_jax.rewards.method import Draw, Signal, StagedMethod, State, draw_both, pair_up
 from boundary_jax.rules import Count
 from boundary_jax.trajectory import NO_SEARCH, SEARCH, Group, Outcome, Question
 
@@ -30,14 +29,11 @@ def search_boundary(enabled: Group, disabled: Group, delta: int) -> tuple[Label,
     return Label.UNDETERMINED, None
 
 
-def search_penalty(score: float, searches: int, needed: int | None, alpha: float) -> float:
-    """Returns 1[F1 = 1] * alpha * max(0, N_i - needed), or 0 where the need is unknown."""
-    return alpha * max(0, searches - needed) if score == 1 and needed is not None else 0.0
-
-
 def penalize_searches(group: Group, signal: Signal, needed: int | None, alpha: float) -> Signal:
-    pairs = zip(signal.rewards, group.outcomes, strict=True)
-    return signal.shaped("search_penalty", [r - search_penalty(r, o.searches, needed, alpha) for r, o in pairs])
+    """Subtracts 1[F1 = 1] * alpha * max(0, N_i - needed) from each reward, or nothing where the need is unknown."""
+    excess = [0 if needed is None else max(0, outcome.searches - needed) for outcome in group.outcomes]
+    rewards = [reward - alpha * n * (reward == 1) for reward, n in zip(signal.rewards, excess, strict=True)]
+    return signal.shaped("search_penalty", rewards)
 
 
 def explain_need(needed: int | None, alpha: float) -> str:

@@ -9,9 +9,7 @@ from typing import NamedTuple
 from boundary_jax.data.questions import batch_at
 from boundary_jax.engines.engine import Sampling
 from boundary_jax.rewards import dapo
-from boundary_jax.rewards.method import Draw, Method, Signal, checked_signal
-from boundary_jax.rewards.scoring import score_groups
-from boundary_jax.rewards.stage import State
+from boundary_jax.rewards.method import Draw, Method, Signal, State, checked_signal, score_groups
 from boundary_jax.rollout.agent import Agent
 from boundary_jax.rollout.episode import Task
 from boundary_jax.rollout.frozen import FrozenGroups

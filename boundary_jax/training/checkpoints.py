@@ -12,7 +12,7 @@ import orbax.checkpoint as ocp
 
 from boundary_jax.errors import InputError
 from boundary_jax.model.weights import Weights
-from boundary_jax.rewards.stage import State
+from boundary_jax.rewards.method import State
 from boundary_jax.training.optimizer import adam_state
 from boundary_jax.training.update import TrainState
 
