@@ -9,8 +9,9 @@ import tracemalloc
 
 import pytest
 
-from boundary_jax.data.corpus import corpus_files, read_passages
+from boundary_jax.data.corpus import read_passages
 from boundary_jax.data.documents import PASSAGE_WORDS
+from boundary_jax.data.sources import source_files
 from boundary_jax.errors import InputError
 from boundary_jax.trajectory import Passage
 from tests.test_question_files import parquet, saved, table
@@ -109,7 +110,7 @@ def test_a_folder_of_documents(tmp_path):
     paths = [saved(tmp_path, "a.MD", guide), saved(tmp_path, "deep/Notes on tea.txt", "\ufeffBoil water.\n")]
     for other in ("logo.png", "package.json", ".draft.md"):
         saved(tmp_path, other, "{}")
-    assert corpus_files(tmp_path) == paths
+    assert source_files(tmp_path, "corpus") == paths
     assert list(read_passages(tmp_path)) == [
         Passage("The guide", "# The guide ## Start Run it. ``` # a comment ```"),
         Passage("The guide", "## Stop Press escape."),

@@ -14,7 +14,7 @@ from boundary_jax.data.folders import holds_queries
 from boundary_jax.data.jsonl import Row
 from boundary_jax.data.rows import stream_rows
 from boundary_jax.data.sciq import support_sentences
-from boundary_jax.data.sources import Source, parse_source, source_files
+from boundary_jax.data.sources import Source, parse_source
 from boundary_jax.data.tfds import tfds_rows
 from boundary_jax.errors import InputError
 from boundary_jax.trajectory import Passage
@@ -24,11 +24,6 @@ _ALIASES = {
     "text": (*_PLAIN_TEXT, "content", "passage", "passage_text", "paragraph_text", "body", "document", "page_content"),
     "title": ("title", "wikipedia_title", "doc_title"),
 }
-
-
-def corpus_files(source: str | Path) -> list[Path]:
-    """The local files that make up a corpus, in the order that they are read."""
-    return source_files(source, "corpus")
 
 
 def read_passages(source: str | Path) -> Iterator[Passage]:

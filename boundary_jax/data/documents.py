@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from boundary_jax.data.columns import clean
-from boundary_jax.data.files import MAX_ROW, suffix_of, too_large, uncompressed
+from boundary_jax.data.files import numbered_lines, suffix_of, uncompressed
 from boundary_jax.trajectory import Passage
 
 PASSAGE_WORDS = 100
@@ -25,9 +25,7 @@ def document_passages(name: str, lines: Iterator[str]) -> Iterator[Passage]:
     head = list(itertools.islice(lines, _TITLE_LINES))
     title = clean((is_markdown and _title_in(head)) or uncompressed(name).stem)
     words, has_body, in_code = list[str](), False, False
-    for number, line in enumerate(itertools.chain(head, lines), start=1):
-        if len(line) > MAX_ROW:
-            raise too_large(f"{name}:{number}")
+    for _, line in numbered_lines(name, itertools.chain(head, lines)):
         in_code ^= bool(_FENCE.match(line))
         is_heading = is_markdown and not in_code and _HEADING.match(line)
         if is_heading and has_body:

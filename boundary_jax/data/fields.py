@@ -9,7 +9,6 @@ from typing import Any
 
 from boundary_jax.data.benchmarks import benchmark_in, benchmark_named
 from boundary_jax.data.columns import clean, key_of, listed
-from boundary_jax.data.files import reading
 from boundary_jax.data.instructions import TAGS
 from boundary_jax.data.jsonl import DECODER
 from boundary_jax.data.tables import TableRow
@@ -200,11 +199,6 @@ class Fields:
                 return _valid([ast.literal_eval(text) for text in _QUOTED.findall(value)])
             return _valid(ast.literal_eval(value.strip()))
         raise InputError(f"{self._where}: {value!r:.60} begins like a list or an object, but is not a valid one")
-
-
-def golds_of(record: Mapping[str, Any], where: str) -> tuple[str, ...]:
-    with reading(where):
-        return Fields(record, where, {}).golds()
 
 
 def _valid(value: Any) -> Any:

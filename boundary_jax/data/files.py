@@ -9,7 +9,7 @@ import re
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path, PurePath
 from typing import IO, Any
@@ -39,7 +39,7 @@ def suffix_of(name: str | PurePath) -> str:
     return uncompressed(name).suffix.lower()
 
 
-def is_hidden(name: str) -> bool:
+def is_dotfile(name: str) -> bool:
     return any(part.startswith(".") and part != ".." for part in PurePath(name).parts)
 
 
@@ -100,9 +100,9 @@ def members(path: Path, suffixes: Sequence[str]) -> Iterator[tuple[str, io.Buffe
             return
         others = []
         for name, entry in entries:
-            if suffix_of(name) in suffixes and not is_hidden(name):
+            if suffix_of(name) in suffixes and not is_dotfile(name):
                 yield f"{path}/{name}", decompressed(entry)
-            elif not is_hidden(name):
+            elif not is_dotfile(name):
                 others.append(name)
         report_left_out(path, others)
 
@@ -135,3 +135,11 @@ def lines_of(name: str, stream: IO[bytes]) -> Iterator[str]:
         except UnicodeDecodeError as error:
             number += error.object.count(b"\n", 0, error.start)
             raise InputError(f"{name}:{number}: the text is not UTF-8; save the file as UTF-8") from error
+
+
+def numbered_lines(name: str, lines: Iterable[str]) -> Iterator[tuple[int, str]]:
+    """Yields each line with its number, and refuses one over the limit."""
+    for number, line in enumerate(lines, start=1):
+        if len(line) > MAX_ROW:
+            raise too_large(f"{name}:{number}")
+        yield number, line

@@ -1,10 +1,11 @@
-"""This module chooses the data files and the split in a folder, whether local or on the hub."""
+"""This module chooses the data files and the split in a folder, and downloads those on the Hugging Face hub."""
 
+import fnmatch
 import re
 from collections.abc import Collection, Sequence
-from pathlib import PurePath
+from pathlib import Path, PurePath
 
-from boundary_jax.data.files import DOCUMENT_SUFFIXES, RECORD_SUFFIXES, is_hidden, report_left_out, suffix_of
+from boundary_jax.data.files import DOCUMENT_SUFFIXES, RECORD_SUFFIXES, is_dotfile, report_left_out, suffix_of
 from boundary_jax.errors import InputError
 
 SPLIT_NAMES = {"train": "train", "dev": "dev", "validation": "dev", "valid": "dev", "val": "dev", "test": "test"}
@@ -15,6 +16,8 @@ _PREFERENCES = {
     "corpus": ("train",),
 }
 _ABOUT = ("readme", "license", "licence", "dataset_info", "dataset_infos")
+
+_ADDRESS = re.compile(r"hf://(?:datasets/)?(?P<repo>[^/@]+/[^/@]+)(?:@(?P<revision>[^/]+))?(?:/(?P<path>.*?))?/?")
 
 
 def choose_split(holder: str, splits: Collection[str], use: str, split: str | None) -> str:
@@ -30,7 +33,7 @@ def choose_split(holder: str, splits: Collection[str], use: str, split: str | No
 
 def choose_files(holder: str, names: Sequence[str], use: str, split: str | None) -> list[str]:
     """Returns the data files among `names`, which are relative to the folder. Splits are not mixed."""
-    names = sorted(name for name in names if not is_hidden(name))
+    names = sorted(name for name in names if not is_dotfile(name))
     data = [name for name in names if PurePath(name).stem.lower() not in _ABOUT]
     chosen = [name for name in data if suffix_of(name) in RECORD_SUFFIXES]
     if use == "corpus":
@@ -61,3 +64,33 @@ def _other_split(name: str) -> str:
 
 def _split_of(name: str) -> str | None:
     return next((SPLIT_NAMES[word] for word in re.findall("[a-z]+", name.lower())[::-1] if word in SPLIT_NAMES), None)
+
+
+def hub_files(address: str, use: str, split: str | None) -> list[Path]:
+    """Downloads a file, a glob's matches or a folder's split into the hub's cache. No dataset script is ever run."""
+    import huggingface_hub
+
+    if not (parts := _ADDRESS.fullmatch(address)):
+        raise InputError(f"{address}: expected hf://datasets/OWNER/NAME[@REVISION][/PATH]")
+    repo, revision, path = parts["repo"], parts["revision"], parts["path"] or ""
+    is_glob = bool(re.search(r"[*?\[]", path))
+    is_file = not is_glob and suffix_of(path) in RECORD_SUFFIXES + DOCUMENT_SUFFIXES
+    if split and (is_glob or is_file):
+        raise InputError(f"{address}: #split applies to a folder, and this names files")
+    try:
+        # One file needs no listing, so once it is cached it needs no network.
+        names = [path] if is_file else huggingface_hub.list_repo_files(repo, repo_type="dataset", revision=revision)
+        if is_glob:
+            names = sorted(name for name in names if fnmatch.fnmatchcase(name, path))
+        elif not is_file:
+            folder = f"{path}/" if path else ""
+            inside = [name.removeprefix(folder) for name in names if name.startswith(folder)]
+            names = [folder + name for name in choose_files(address, inside, use, split)]
+        return [
+            Path(str(huggingface_hub.hf_hub_download(repo, name, repo_type="dataset", revision=revision)))
+            for name in names
+        ]
+    except InputError:
+        raise
+    except Exception as error:  # Its HTTP library differs between releases, and so do the classes of its errors.
+        raise InputError(f"the hub did not supply {address}: {' '.join(str(error).split()):.300}") from error

@@ -3,10 +3,13 @@
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from boundary_jax.data.files import MAX_ROW, decompressed, lines_of, reading, too_large
+import filelock
+
+from boundary_jax.data.files import decompressed, lines_of, numbered_lines, reading
 from boundary_jax.errors import InputError
 
 Row = tuple[str, dict[str, Any]]  # A row is a record's location, as in "file:line", and the record.
@@ -29,10 +32,8 @@ def read_records(path: str | Path) -> Iterator[Row]:
 
 
 def jsonl_rows(name: str, lines: Iterable[str]) -> Iterator[Row]:
-    for number, line in enumerate(lines, start=1):
+    for number, line in numbered_lines(name, lines):
         where = f"{name}:{number}"
-        if len(line) > MAX_ROW:
-            raise too_large(where)
         if not (line := line.strip()):
             continue
         try:
@@ -53,16 +54,22 @@ def checked_record(value: object, text: str, where: str) -> dict[str, Any]:
     return value
 
 
-def fields_of(record: Mapping[str, Any]) -> dict[str, Any]:
-    """The record with its keys in lower case."""
-    return {key.strip().lower(): value for key, value in record.items()}
-
-
 def write_atomically(path: Path, content: str | bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.boundary-jax-partial")
     partial.write_bytes(content.encode() if isinstance(content, str) else content)
     partial.replace(path)
+
+
+@contextmanager
+def sole_writer(lock_file: Path, refusal: str) -> Iterator[None]:
+    """Holds a lock for the block, or raises `refusal` at once if another process has it. It makes the lock's folder."""
+    try:
+        held = filelock.FileLock(lock_file, blocking=False).acquire()
+    except filelock.Timeout as error:
+        raise InputError(refusal) from error
+    with held:
+        yield
 
 
 def records_text(records: Iterable[Mapping[str, Any]]) -> str:

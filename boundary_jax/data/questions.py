@@ -14,13 +14,11 @@ import numpy as np
 from boundary_jax.data.benchmarks import benchmark_in, benchmark_named
 from boundary_jax.data.columns import Columns, clean
 from boundary_jax.data.fields import ALIASES, Fields
-from boundary_jax.data.fields import golds_of as golds_of
 from boundary_jax.data.files import RECORD_SUFFIXES, members, reading
 from boundary_jax.data.instructions import bare_questions
 from boundary_jax.data.jsonl import Row
 from boundary_jax.data.rows import stream_rows
-from boundary_jax.data.sources import Source, Use, file_name, parse_source
-from boundary_jax.data.sources import source_name as source_name
+from boundary_jax.data.sources import Source, Use, file_name, parse_source, source_name
 from boundary_jax.data.tfds import tfds_rows
 from boundary_jax.errors import InputError
 from boundary_jax.trajectory import Question

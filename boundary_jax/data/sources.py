@@ -11,8 +11,7 @@ from typing import Literal
 from boundary_jax.data import sciq, tfds
 from boundary_jax.data.benchmarks import BENCHMARKS, benchmark_file, benchmark_named
 from boundary_jax.data.files import uncompressed
-from boundary_jax.data.folders import SPLIT_NAMES, choose_files
-from boundary_jax.data.hub import hub_files
+from boundary_jax.data.folders import SPLIT_NAMES, choose_files, hub_files
 from boundary_jax.errors import InputError
 
 Use = Literal["train", "validation", "test", "corpus"]

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 
 from boundary_jax.data.columns import Columns, key_of, listed
-from boundary_jax.data.files import MAX_ROW, too_large
+from boundary_jax.data.files import MAX_ROW, numbered_lines, too_large
 from boundary_jax.data.jsonl import Row
 from boundary_jax.errors import InputError
 
@@ -29,7 +29,7 @@ class TableRow(dict[str, str]):
 
 def table_rows(name: str, lines: Iterator[str], columns: Columns) -> Iterator[Row]:
     csv.field_size_limit(MAX_ROW)
-    head = list(itertools.islice(_limited(name, lines), _SAMPLE_LINES))
+    head = [line for _, line in itertools.islice(numbered_lines(name, lines), _SAMPLE_LINES)]
     samples = {separator: _sample(name, head, separator) for separator in _SEPARATORS}
     numbered = [int(choice) for choices in columns.chosen.values() for choice in choices if choice.isdecimal()]
     header: list[str | None]  # None marks a column that must stay empty.
@@ -63,16 +63,9 @@ def table_rows(name: str, lines: Iterator[str], columns: Columns) -> Iterator[Ro
         yield f"{name}:{line}", TableRow({column: cells[index] for column, index in named})
 
 
-def _limited(name: str, lines: Iterable[str]) -> Iterator[str]:
-    for number, line in enumerate(lines, start=1):
-        if len(line) > MAX_ROW:
-            raise too_large(f"{name}:{number}")
-        yield line
-
-
 def _cells(name: str, lines: Iterable[str], separator: str) -> Iterator[Cells]:
     """Yields the rows that are not empty."""
-    parsed, raw = itertools.tee(_limited(name, lines))
+    parsed, raw = itertools.tee(text for _, text in numbered_lines(name, lines))
     reader = csv.reader(parsed, delimiter=separator, skipinitialspace=True, strict=True)
     while True:
         line = reader.line_num + 1
