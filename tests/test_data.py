@@ -5,10 +5,10 @@ import pytest
 from boundary_jax.data.corpus import read_passages
 from boundary_jax.data.questions import batch_at, read_questions, split_questions
 from boundary_jax.errors import InputError
-from boundary_jax.retrieval.bm25 import Bm25
 from boundary_jax.retrieval.retriever import CachedRetriever
 from boundary_jax.rewards.answers import normalize
 from boundary_jax.trajectory import Passage, Question
+from tests.test_retrieval import ScratchBm25
 from tests.tiny import write_jsonl
 
 
@@ -86,7 +86,7 @@ def test_pitfall_23_each_epoch_visits_every_question_once():
 def test_bm25_ranks_stems_and_returns_only_hits():
     cats, dogs, both = (Passage("Cats", "They purr."), Passage("Dogs", "They bark."), Passage("Pets", "A cat, a dog."))
     queries = ["purring cat", "bark", "zebra", "the", ""]
-    assert Bm25([dogs, both, cats]).search(queries, 5) == [[cats, both], [dogs], [], [], []]
+    assert ScratchBm25([dogs, both, cats]).search(queries, 5) == [[cats, both], [dogs], [], [], []]
 
 
 def test_the_cache_asks_once_per_query_and_stays_bounded():
@@ -104,7 +104,7 @@ def test_the_cache_asks_once_per_query_and_stays_bounded():
 
 def test_bm25_finds_real_answers(real_data):
     questions = read_questions(real_data / "qa/nq.jsonl")
-    retriever = Bm25(list(read_passages(real_data / "corpus/wiki_singlehop.jsonl.gz")))
+    retriever = ScratchBm25(list(read_passages(real_data / "corpus/wiki_singlehop.jsonl.gz")))
     found = retriever.search([question.text for question in questions], 3)
     texts = [f" {normalize(' '.join(f'{p.title} {p.text}' for p in passages))} " for passages in found]
     hits = [any(f" {normalize(gold)} " in text for gold in q.golds) for q, text in zip(questions, texts, strict=True)]

@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import struct
+import tempfile
 from pathlib import Path
 
 import bm25s
@@ -26,6 +27,15 @@ from boundary_jax.retrieval.words import words as segmented
 from boundary_jax.trajectory import Passage
 
 CATS, DOGS, OWLS = Passage("Cats", "Cats purr."), Passage("Big dogs", "Dogs bark at cats."), Passage("", "Owls hoot.")
+
+
+class ScratchBm25(Bm25):
+    """This indexes the passages in a temporary folder, whose memory maps outlive it."""
+
+    def __init__(self, passages):
+        with tempfile.TemporaryDirectory() as scratch:
+            bm25.write_bm25(passages, Path(scratch))
+            super().__init__(passages, Path(scratch))
 
 
 def write_corpus(path, passages):
@@ -58,7 +68,7 @@ def assert_scores_of_bm25s(passages, queries):
 
     oracle = bm25s.BM25()
     oracle.index(terms([f"{passage.title}\n{passage.text}" for passage in passages]), show_progress=False)
-    for query, hits in zip(terms(queries), Bm25(passages).rank(queries, 10), strict=True):
+    for query, hits in zip(terms(queries), ScratchBm25(passages).rank(queries, 10), strict=True):
         scores = oracle.get_scores(query) if query else np.zeros(1)
         assert hits == [Hit(row, scores[row]) for row in np.argsort(-scores, kind="stable")[:10] if scores[row] > 0]
 
@@ -90,7 +100,7 @@ def test_a_cleared_cache_asks_a_tool_again():
 
 
 def test_a_long_query_is_cut():
-    assert Bm25([CATS, OWLS]).search(["owl".ljust(MAX_QUERY_CHARACTERS) + "cat"], 3) == [[OWLS]]
+    assert ScratchBm25([CATS, OWLS]).search(["owl".ljust(MAX_QUERY_CHARACTERS) + "cat"], 3) == [[OWLS]]
 
 
 def test_a_folder_of_format_1_opens(tmp_path):
@@ -151,7 +161,7 @@ FOUND_BY = {
 
 
 def test_bm25_finds_words_of_any_script_and_length():
-    found = Bm25([Passage("", text) for text in FOUND_BY]).search(list(FOUND_BY.values()), 1)
+    found = ScratchBm25([Passage("", text) for text in FOUND_BY]).search(list(FOUND_BY.values()), 1)
     assert found == [[Passage("", text)] for text in FOUND_BY]
 
 

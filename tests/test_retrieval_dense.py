@@ -16,9 +16,9 @@ from boundary_jax.cli.main import run
 from boundary_jax.errors import InputError
 from boundary_jax.model.huggingface import find_model
 from boundary_jax.retrieval import dense, vectors
-from boundary_jax.retrieval.gpu import shard_over_gpus
 from boundary_jax.retrieval.index_folder import build_index, open_folder
 from boundary_jax.retrieval.sources import fingerprint, open_index
+from boundary_jax.retrieval.vectors import shard_over_gpus
 from boundary_jax.trajectory import Passage
 from tests.test_retrieval import write_corpus
 from tests.test_server import ask_at_once, serving

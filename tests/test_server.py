@@ -18,16 +18,15 @@ import pytest
 
 from boundary_jax.errors import InputError, ServiceError
 from boundary_jax.retrieval import server
-from boundary_jax.retrieval.bm25 import Bm25
 from boundary_jax.retrieval.client import RemoteRetriever
 from boundary_jax.retrieval.index_folder import build_index
 from boundary_jax.trajectory import Passage
-from tests.test_retrieval import CATS, DOGS, OWLS, opened, write_corpus
+from tests.test_retrieval import CATS, DOGS, OWLS, ScratchBm25, opened, write_corpus
 
 ODD = Passage('"Heroes"', 'A ""song"",\non two lines 🙂')
 
 
-class Watched(Bm25):
+class Watched(ScratchBm25):
     """Records its batches, holds them until `go` is set, and fails on request."""
 
     def __init__(self, passages):
@@ -104,7 +103,7 @@ def post(url, body, **options):
 
 
 def test_the_server_speaks_search_r1s_protocol():
-    index = Bm25([CATS, DOGS, OWLS, ODD])
+    index = ScratchBm25([CATS, DOGS, OWLS, ODD])
     cats, dogs = {"id": "0", "contents": "Cats\nCats purr."}, {"id": "1", "contents": '"Big dogs"\nDogs bark at cats.'}
     with serving(index) as url:
         assert post(url, {"queries": ["cat", "zebra"], "topk": None}) == (200, {"result": [[cats, dogs], []]})
@@ -118,7 +117,7 @@ def test_the_server_speaks_search_r1s_protocol():
 def test_pitfall_25_concurrent_requests_share_batches_on_one_thread():
     passages = [Passage(f"t{row}", f"w{row} w{row // 2} w{row // 3}") for row in range(256)]
     requests = [{"queries": [f"w{row}"] * (1 + row % 2), "topk": 1 + row % 3} for row in range(256)]
-    index, serial = Watched(passages), Bm25(passages)
+    index, serial = Watched(passages), ScratchBm25(passages)
     with serving(index) as url:
         replies = ask_at_once(url, requests)
     for request, reply in zip(requests, replies, strict=True):
@@ -157,7 +156,7 @@ def test_pitfall_25_a_slow_search_does_not_stall_refusals(monkeypatch):
 
 
 def test_a_reply_over_the_limit_is_refused_and_a_smaller_one_is_served():
-    with serving(Bm25([Passage("Cats", "." * (1 << 20))])) as url:
+    with serving(ScratchBm25([Passage("Cats", "." * (1 << 20))])) as url:
         status, reply = post(url, {"queries": ["cat"] * 65})
         assert status == 400 and "at most 67,108,864 bytes; ask for fewer" in reply["detail"]
         assert len(post(url, {"queries": ["cat"] * 2})[1]["result"]) == 2
@@ -168,7 +167,7 @@ def test_a_failed_search_is_an_error_and_the_server_goes_on():
         client = RemoteRetriever(url, patience=0)
         with pytest.raises(ServiceError, match=r"stayed unavailable through 2 tries: status 500.*out of memory"):
             client.search(["explode"], 1)
-        assert (client.search(["cat"], 1), client.retries) == ([[CATS]], 1)
+        assert (client.search(["cat"], 1), client.retries.count) == ([[CATS]], 1)
 
 
 def test_a_request_whose_client_has_left_is_not_searched():
@@ -217,10 +216,10 @@ def test_pitfall_25_a_timeout_or_nonsense_is_retried_counted_and_never_an_empty_
     good = (200, {"result": [[{"contents": "Cats\nCats purr."}]]})
     with scripted(fault, good, fault, fault) as (url, requests):
         client = RemoteRetriever(url, patience=0, timeout=30 if fault else 0.5)
-        assert (client.search(["cat"], 1), client.retries) == ([[CATS]], 1)
+        assert (client.search(["cat"], 1), client.retries.count) == ([[CATS]], 1)
         with pytest.raises(ServiceError, match="stayed unavailable through 2 tries"):
             client.search(["cat"], 1)
-    assert (len(requests), client.retries) == (4, 2)
+    assert (len(requests), client.retries.count) == (4, 2)
 
 
 def test_a_server_that_is_down_or_refuses_is_named():

@@ -36,18 +36,10 @@ Run = Int[np.ndarray, "3 postings"]  # A sorted run holds term, row and count, o
 
 
 class Bm25(LocalIndex):
-    def __init__(self, passages: Sequence[Passage], folder: Path | None = None, segmenter: Segmenter = words) -> None:
-        """It opens the index that was written to `folder` with `segmenter`, or else indexes the passages now."""
+    def __init__(self, passages: Sequence[Passage], folder: Path, segmenter: Segmenter = words) -> None:
+        """Opens the index that was written to `folder` with `segmenter`."""
         self.passages, self._words = passages, segmenter
         self._stemmer = Stemmer.Stemmer("english")
-        if folder:
-            self._open(folder)
-        else:
-            with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:  # Maps outlive their files.
-                write_bm25(passages, Path(scratch))
-                self._open(Path(scratch))
-
-    def _open(self, folder: Path) -> None:
         self._terms = Strings(folder / _TERMS)
         self._spans = np.frombuffer(map_file(folder / _SPANS), "<i8").reshape(-1, 2)
         self._rows = np.frombuffer(map_file(folder / _ROWS), "<i4")

@@ -1,21 +1,24 @@
-"""This HTTP client calls the /retrieve of Search-R1's server and of `serve`, or the /batch_search of BAPO's."""
+"""These retrievers call out of the package, to a server or a user's tool, and retry a search that fails."""
 
 import os
+import traceback
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 from boundary_jax.data.corpus import split_contents
 from boundary_jax.errors import InputError, Refused, Unavailable
-from boundary_jax.retrieval.retriever import MAX_QUERY_CHARACTERS
+from boundary_jax.retrieval.retriever import MAX_QUERY_CHARACTERS, Retriever
 from boundary_jax.services import PATIENCE, Endpoint, Retries, parse_url
 from boundary_jax.trajectory import Passage
-from boundary_jax.urls import HIDDEN, QUERY_VARIABLE, hide_keys
+from boundary_jax.urls import HIDDEN, QUERY_VARIABLE, hide_keys, hide_keys_in
 
 _REQUEST_QUERIES = 256  # With this many at a time, one timeout suits any batch.
 
 
 class RemoteRetriever:
+    """This HTTP client calls the /retrieve of Search-R1's server and of `serve`, or the /batch_search of BAPO's."""
+
     def __init__(self, url: str, patience: float = PATIENCE, timeout: float = 300) -> None:
         """A URL with no path means /retrieve."""
         usage = "the retrieval URL must be like http://HOST:PORT/retrieve, with no user name or password"
@@ -28,18 +31,14 @@ class RemoteRetriever:
             )
         url = address._replace(path=path, query=query or None).url
         self._endpoint = Endpoint(f"the retriever at {hide_keys(url)}", url)
-        self._retries, self._timeout = Retries(self._endpoint.name, patience), timeout
+        self.retries, self._timeout = Retries(self._endpoint.name, patience), timeout
         self._is_bapo = path.endswith("/batch_search")
-
-    @property
-    def retries(self) -> int:
-        return self._retries.count
 
     def search(self, queries: Sequence[str], top_k: int) -> list[list[Passage]]:
         found = []
         for first in range(0, len(queries), _REQUEST_QUERIES):
             batch = [query[:MAX_QUERY_CHARACTERS] for query in queries[first : first + _REQUEST_QUERIES]]
-            found += self._retries.call(partial(self._ask, batch, top_k), self._timeout)
+            found += self.retries.call(partial(self._ask, batch, top_k), self._timeout)
         return found
 
     def _ask(self, queries: list[str], top_k: int) -> list[list[Passage]]:
@@ -61,6 +60,26 @@ class RemoteRetriever:
         if len(found) != len(queries):
             raise Unavailable(f"{len(found)} results came back for {len(queries)} queries")
         return found
+
+
+class RetriedTool:
+    def __init__(self, tool: Retriever) -> None:
+        if not callable(getattr(tool, "search", None)):
+            raise InputError(f"the search tool {type(tool).__name__} has no method search(queries, top_k)")
+        self._tool, self.retries = tool, Retries(f"the search tool {type(tool).__name__}")
+
+    def search(self, queries: Sequence[str], top_k: int) -> list[list[Passage]]:
+        return self.retries.call(lambda: self._ask(queries, top_k))
+
+    def _ask(self, queries: Sequence[str], top_k: int) -> list[list[Passage]]:
+        try:
+            return [list(passages) for passages in self._tool.search(list(queries), top_k)]
+        except InputError:
+            raise
+        except Exception as error:
+            frame = traceback.extract_tb(error.__traceback__)[:2][-1]  # It is the tool's own, and not a library's.
+            cause = hide_keys_in(f"{type(error).__name__}: {error}")
+            raise Unavailable(f"{cause} ({frame.filename}, line {frame.lineno})") from error
 
 
 def _listed(value: Any) -> list:

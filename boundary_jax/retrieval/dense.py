@@ -10,9 +10,8 @@ from jaxtyping import Float
 from boundary_jax.errors import InputError
 from boundary_jax.model.encoder import Advance, Encoder
 from boundary_jax.model.huggingface import find_model
-from boundary_jax.retrieval.gpu import shard_over_gpus
 from boundary_jax.retrieval.retriever import Hit, LocalIndex, contents
-from boundary_jax.retrieval.vectors import nearest, open_vectors
+from boundary_jax.retrieval.vectors import nearest, open_vectors, shard_over_gpus
 from boundary_jax.trajectory import Passage
 
 _QUERY_PREFIX, _PASSAGE_PREFIX = "query: ", "passage: "

@@ -2,15 +2,11 @@
 
 import json
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import filelock
-
 from boundary_jax.data.corpus import read_passages
-from boundary_jax.data.jsonl import write_atomically
+from boundary_jax.data.jsonl import sole_writer, write_atomically
 from boundary_jax.data.sources import absolute_source
 from boundary_jax.errors import InputError
 from boundary_jax.retrieval.bm25 import Bm25, write_bm25
@@ -43,7 +39,10 @@ def build_index(
     if folder.resolve().is_relative_to(Path(corpus).expanduser().resolve()):
         raise InputError(f"{folder} would be read as part of the corpus {corpus}; put the index outside it")
     next(read_passages(corpus), None)  # A mistyped path should fail before a model is fetched or a folder made.
-    with _claim(folder):
+    # The manifest is the first thing written, so a folder with files and no manifest is somebody else's.
+    if folder.is_file() or any(path.name != _LOCK for path in folder.glob("*")):
+        _read(folder, advice="; use a new or empty folder")
+    with sole_writer(folder / _LOCK, f"another process is building {folder}"):
         e5 = load_encoder(encoder) if dense else None
         manifest = _store_passages(corpus, folder, kind, e5)
         if "files" not in manifest:
@@ -55,23 +54,6 @@ def build_index(
             _save(folder, manifest | {"format_version": FORMAT_VERSION, "files": files})  # An older one may resume.
             (folder / _EXACT).unlink(missing_ok=True)
     return manifest["corpus"]["passages"]
-
-
-@contextmanager
-def _claim(folder: Path) -> Iterator[None]:
-    """The manifest is the first thing written, so a folder with files and no manifest is somebody else's."""
-    if folder.is_file() or any(path.name != _LOCK for path in folder.glob("*")):
-        _read(folder, advice="; use a new or empty folder")
-    folder.mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(folder / _LOCK, blocking=False)
-    try:
-        lock.acquire()
-    except filelock.Timeout as error:
-        raise InputError(f"another process is building {folder}") from error
-    try:
-        yield
-    finally:
-        lock.release()
 
 
 def _store_passages(corpus: str, folder: Path, kind: str, e5: "E5 | None") -> dict[str, Any]:

@@ -55,7 +55,7 @@ class CachedRetriever:
     @property
     def retries(self) -> int:
         """Returns how many requests have been retried so far. A local index retries none."""
-        return getattr(self.retriever, "retries", 0)
+        return self.retriever.retries.count if hasattr(self.retriever, "retries") else 0
 
     def clear(self) -> None:
         """Forgets what a server or a user's tool returned, which may change. A local index's results stay."""

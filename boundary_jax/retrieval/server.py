@@ -6,7 +6,6 @@ import logging
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
 
 from aiohttp import web
 
@@ -28,7 +27,7 @@ class _Request:
     queries: list[str]
     top_k: int
     with_scores: bool
-    reply: asyncio.Future[bytes | None]  # None stands for a reply that would be too large.
+    reply: asyncio.Future[web.Response]
 
 
 class _Batcher:
@@ -52,13 +51,7 @@ class _Batcher:
             return _refusal(503, f"at most {MAX_WAITING_QUERIES:,} queries may wait; try again")
         self._waiting.append(request)
         self._arrived.set()
-        try:
-            body = await request.reply
-        except Exception as error:
-            return _refusal(500, f"the search failed: {error}")
-        if body is None:
-            return _refusal(400, f"a reply may have at most {MAX_REPLY_BYTES:,} bytes; ask for fewer passages")
-        return web.Response(body=body, content_type="application/json")
+        return await request.reply
 
     async def running(self, _: web.Application) -> AsyncIterator[None]:
         with ThreadPoolExecutor(1) as thread:
@@ -75,16 +68,13 @@ class _Batcher:
             if not (batch := self._take()):
                 continue
             try:
-                bodies = await asyncio.get_running_loop().run_in_executor(thread, self._answer, batch)
+                replies = await asyncio.get_running_loop().run_in_executor(thread, self._answer, batch)
             except Exception as error:
                 log.exception("A search failed.")
-                for request in batch:
-                    if not request.reply.done():
-                        request.reply.set_exception(error)
-            else:
-                for request, body in zip(batch, bodies, strict=True):
-                    if not request.reply.done():
-                        request.reply.set_result(body)
+                replies = [_refusal(500, f"the search failed: {error}") for _ in batch]
+            for request, reply in zip(batch, replies, strict=True):
+                if not request.reply.done():
+                    request.reply.set_result(reply)
 
     async def _gather(self) -> None:
         """Waits while requests keep coming, so that a burst costs one pass over the index."""
@@ -107,26 +97,23 @@ class _Batcher:
         self._waiting = left
         return batch
 
-    def _answer(self, batch: list[_Request]) -> list[bytes | None]:
+    def _answer(self, batch: list[_Request]) -> list[web.Response]:
         ranked = iter(self._index.rank([query for request in batch for query in request.queries], batch[0].top_k))
-        return [self._body([next(ranked) for _ in request.queries], request.with_scores) for request in batch]
+        return [self._reply([next(ranked) for _ in request.queries], request.with_scores) for request in batch]
 
-    def _body(self, ranked: list[list[Hit]], with_scores: bool) -> bytes | None:
-        """Returns the reply's JSON, or None as soon as the passages read so far are over the limit."""
+    def _reply(self, ranked: list[list[Hit]], with_scores: bool) -> web.Response:
+        """Returns the passages as JSON, or a refusal as soon as those read so far are over the limit."""
         lists, size = [], len('{"result": []}')
         for hits in ranked:
             entries = []
             size += len("[], ")
             for hit in hits:
-                entries.append(json.dumps(self._entry(hit, with_scores)))
+                document = {"id": str(hit.row), "contents": contents(self._index.passages[hit.row])}
+                entries.append(json.dumps({"document": document, "score": hit.score} if with_scores else document))
                 if (size := size + len(entries[-1]) + len(", ")) > MAX_REPLY_BYTES:
-                    return None
+                    return _refusal(400, f"a reply may have at most {MAX_REPLY_BYTES:,} bytes; ask for fewer passages")
             lists.append(f"[{', '.join(entries)}]")
-        return f'{{"result": [{", ".join(lists)}]}}'.encode()
-
-    def _entry(self, hit: Hit, with_score: bool) -> dict[str, Any]:
-        document = {"id": str(hit.row), "contents": contents(self._index.passages[hit.row])}
-        return {"document": document, "score": hit.score} if with_score else document
+        return web.Response(body=f'{{"result": [{", ".join(lists)}]}}'.encode(), content_type="application/json")
 
 
 def _parse(body: bytes) -> tuple[list[str], int, bool]:

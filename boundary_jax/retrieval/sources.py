@@ -7,11 +7,13 @@ from pathlib import Path
 
 import filelock
 
-from boundary_jax.data.corpus import corpus_files, read_passages
+from boundary_jax.data.corpus import read_passages
 from boundary_jax.data.jsonl import write_atomically
+from boundary_jax.data.sources import source_files
 from boundary_jax.digests import digest, package_digest
 from boundary_jax.errors import InputError
 from boundary_jax.retrieval import index_folder
+from boundary_jax.retrieval.client import RemoteRetriever
 from boundary_jax.retrieval.retriever import LocalIndex, Retriever
 from boundary_jax.retrieval.store import PassageStore, passages_digest
 
@@ -26,19 +28,15 @@ def open_retriever(
 ) -> Retriever:
     """Opens a local index or, given a URL, a client, which sends one query to check that the server answers."""
     if not url:
-        return open_index(corpus=corpus, index=index, encoder=encoder, cache=cache)
+        return open_index(corpus, index, encoder, cache)
     if corpus or index or encoder:
         raise InputError("a retrieval URL has its own corpus, index and encoder; give either it or them")
-    from boundary_jax.retrieval.client import RemoteRetriever
-
     retriever = RemoteRetriever(url)
     retriever.search(["Is this server up?"], 1)
     return retriever
 
 
-def open_index(
-    *, corpus: str | None, index: str | None, encoder: str | None, cache: Path, gpu: bool = True
-) -> LocalIndex:
+def open_index(corpus: str | None, index: str | None, encoder: str | None, cache: Path, gpu: bool = True) -> LocalIndex:
     """Opens an index folder, a FAISS file with its corpus, or BM25 over a corpus. What it derives goes in `cache`."""
     path = _index_path(corpus, index)
     if path and path.is_dir():
@@ -94,7 +92,6 @@ def _index_path(corpus: str | None, index: str | None) -> Path | None:
 def _cached(corpus: str, kind: str, cache: Path) -> Path:
     version = index_folder.FORMAT_VERSION if kind == "bm25" else 1  # Passages are stored as in format 1.
     folder = cache / "indexes" / f"{kind}-{version}-{_corpus_digest(corpus, cache)[:32]}"
-    folder.parent.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(folder.with_suffix(".lock")):  # Runs that start together wait for one build.
         if not index_folder.is_built(folder):
             log.info("Indexing %s, once, in %s.", corpus, folder)
@@ -104,10 +101,9 @@ def _cached(corpus: str, kind: str, cache: Path) -> Path:
 
 def _corpus_digest(corpus: str, cache: Path) -> str:
     """Returns the passages' digest. It is cached while the files' sizes and times, and the readers, stay the same."""
-    files = {str(path.absolute()): path.stat() for path in corpus_files(corpus)}
+    files = {str(path.absolute()): path.stat() for path in source_files(corpus, "corpus")}
     state = [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in files.items()]
     memo = cache / "corpus_digests" / digest([package_digest("data"), corpus, state])
-    memo.parent.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(memo.with_suffix(".lock")):
         if memo.exists():
             return memo.read_text()
