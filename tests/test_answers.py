@@ -2,7 +2,7 @@
 
 import pytest
 
-from boundary_jax.evaluation.results import official_values, point_values
+from boundary_jax.evaluation.results import estimates, official_values
 from boundary_jax.protocol import PROTOCOLS
 from boundary_jax.rewards.answers import against_golds, cover_match, exact_match, f1, holds_answer
 from boundary_jax.rewards.bapo import Bapo
@@ -86,6 +86,6 @@ def test_a_right_answer_that_sounds_like_an_abstention_is_right():
 def test_results_carry_the_official_scores_and_published_comparisons_use_them():
     row = {"golden_answers": ["3.5"], "prediction": "35", "valid": True, "abstained": False, "tool_calls": 2}
     rows = [row | {"searches": [], "reward": 0, "tokens": 1}]
-    ours, theirs = point_values(rows), official_values(rows)
+    ours, theirs = {name: found.value for name, found in estimates(rows).items()}, official_values(rows)
     assert [ours[name] for name in ("em", "f1", "official/em", "official/f1")] == [0, 0, 1, 1]
     assert [theirs[name] for name in ("em", "reliability", "tool_productivity")] == [1, 1, 0.5]

@@ -15,8 +15,12 @@ from boundary_jax.digests import digest
 from boundary_jax.errors import InputError
 from boundary_jax.evaluation import evaluator
 from boundary_jax.evaluation.judge import read_verdict
-from boundary_jax.evaluation.results import Estimate, by_input, differences, estimates, point_values, read_result
+from boundary_jax.evaluation.results import Estimate, by_input, differences, estimates, read_result
 from tests import tiny
+
+
+def point_values(rows):
+    return {name: estimate.value for name, estimate in estimates(rows).items()}
 
 
 def search(title, text, own=None):

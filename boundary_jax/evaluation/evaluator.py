@@ -11,8 +11,7 @@ from tqdm import tqdm
 from boundary_jax.engines.engine import GREEDY, Sampling
 from boundary_jax.errors import InputError
 from boundary_jax.evaluation.records import rollout_records
-from boundary_jax.rewards.method import Method, Signal
-from boundary_jax.rewards.scoring import score_groups
+from boundary_jax.rewards.method import Method, Signal, score_groups
 from boundary_jax.rollout.agent import Agent
 from boundary_jax.rollout.episode import Task
 from boundary_jax.trajectory import NO_SEARCH, SEARCH, Group, Question

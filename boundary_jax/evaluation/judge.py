@@ -110,9 +110,8 @@ class Judge:
             return {prompt: cached(prompt)[0] for prompt in keys}
 
     def _body(self, prompt: str) -> dict[str, Any]:
-        return self._settings | {
-            "messages": [{"role": "system", "content": _ROLE}, {"role": "user", "content": prompt}]
-        }
+        messages = [{"role": "system", "content": _ROLE}, {"role": "user", "content": prompt}]
+        return self._settings | {"messages": messages}
 
     def _ask(self, prompt: str) -> str:
         reply = self._retries.call(lambda: self._endpoint.call("", self._body(prompt), _SECONDS), _SECONDS)

@@ -8,14 +8,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from boundary_jax.data.jsonl import fields_of, read_records
-from boundary_jax.data.questions import golds_of
+from boundary_jax.data.fields import Fields
+from boundary_jax.data.files import reading
+from boundary_jax.data.jsonl import read_records
 from boundary_jax.errors import InputError
 from boundary_jax.protocol import TagProtocol, query_of
 from boundary_jax.rewards import dapo
 from boundary_jax.rewards.answers import against_golds
-from boundary_jax.rewards.method import Choice, Method, Signal, checked_signal
-from boundary_jax.rewards.scoring import score_groups
+from boundary_jax.rewards.method import Choice, Method, Signal, checked_signal, score_groups
 from boundary_jax.trajectory import (
     Action,
     Author,
@@ -118,7 +118,7 @@ def score_file(
     members: dict[tuple[int, Question, str, bool], list[tuple[dict[str, Any], Trajectory]]] = {}
     rows = []
     for where, record in read_records(path):
-        row = fields_of(record)
+        row = {key.strip().lower(): value for key, value in record.items()}
         if row.get("question_id") is None:
             raise InputError(f"{where}: no question_id")
         asked = _question(row, where)
@@ -152,7 +152,8 @@ def score_file(
 def _question(row: Mapping[str, Any], where: str) -> Question:
     text, source = (row[key] if isinstance(row.get(key), str) else "" for key in ("question", "benchmark"))
     titles = row["supporting_titles"] if isinstance(row.get("supporting_titles"), list) else []
-    return Question(str(row["question_id"]), text, tuple(golds_of(row, where)), source, tuple(map(str, titles)))
+    with reading(where):
+        return Question(str(row["question_id"]), text, Fields(row, where, {}).golds(), source, tuple(map(str, titles)))
 
 
 def _trajectory(row: Mapping[str, Any], where: str, protocol: TagProtocol, question: Question) -> Trajectory:

@@ -110,13 +110,8 @@ def estimates(rows: Sequence[Row]) -> dict[str, Estimate]:
     return {name: _estimate(values) for name, values in _resampled(rows).items()}
 
 
-def point_values(rows: Sequence[Row]) -> dict[str, float]:
-    means = pd.DataFrame(map(row_counts, rows), dtype=float).mean()
-    return {name: float(value) for name, value in _metrics(means.to_dict()).items()}
-
-
 def official_values(rows: Sequence[Row]) -> dict[str, float]:
-    """Returns `point_values` with the benchmarks' official EM and F1 substituted for ours in every metric."""
+    """Returns the metrics, without intervals, as they are when the benchmarks' official EM and F1 replace ours."""
     counts = pd.DataFrame(map(row_counts, rows), dtype=float)
     counts["em"], counts["f1"] = counts["official/em"], counts["official/f1"]
     counts["right_answer"] = counts["em"] * (1 - counts["idk_rate"])
