@@ -18,7 +18,7 @@ from boundary_jax.engines.engine import Sampling
 from boundary_jax.engines.sampling import sample
 from boundary_jax.model.sharding import engine_mesh, engine_sharding, make_mesh, pool_sharding
 from boundary_jax.model.weights import LAYERS, weight_shapes
-from boundary_jax.runs.plan import Hardware, fits, plan, planned_spec, remedies, trainer_memory
+from boundary_jax.runs.plan import Hardware, plan, planned_spec, remedies, shortfall, trainer_memory
 from boundary_jax.runs.settings import resolve
 from tests.compiling import traced_update
 
@@ -47,12 +47,12 @@ def test_the_update_compiles_on_8_devices_in_what_plan_says_and_holds_no_whole_w
 
 @pytest.mark.parametrize("preset", [*PRESETS, "counterfactual:qwen2.5-7b"])
 def test_every_preset_fits_a_node_of_h20s(preset):
-    assert fits(plan(resolve(load_config(preset)), H20S))
+    assert not shortfall(plan(resolve(load_config(preset)), H20S))
 
 
 @pytest.mark.parametrize("paper", PAPERS)
 def test_the_lora_preset_fits_one_24_gb_gpu(paper):
-    assert fits(plan(resolve(load_config(f"{paper}:lora")), Hardware(1, 24e9, "jax", server_tp=1)))
+    assert not shortfall(plan(resolve(load_config(f"{paper}:lora")), Hardware(1, 24e9, "jax", server_tp=1)))
 
 
 def test_a_plan_that_does_not_fit_says_what_would(capsys):

@@ -28,7 +28,8 @@ def define_config_flag(values: flags.FlagValues) -> None:
     )
 
 
-def define_step_flag(values: flags.FlagValues) -> None:
+def define_run_flags(values: flags.FlagValues, required: bool = False) -> None:
+    flags.DEFINE_string("workdir", None, "A run's folder.", flag_values=values, required=required)
     flags.DEFINE_integer("step", None, "Which checkpoint; 0 is before RL. Default: the latest.", flag_values=values)
 
 
@@ -71,8 +72,8 @@ def parse_config(values: flags.FlagValues, arguments: Sequence[str], positional:
     parse_flags(values, own, positional)
     if values.config:
         config = load_config(values.config)
-    elif "workdir" in values and values.workdir:
-        config = RunFolder(values.workdir).config()
+    elif run := named_run(values):
+        config = run.config()
         if "step" in values:  # The command only reads the run.
             config = for_reading(config, [field["path"] for field in map(_OVERRIDE.fullmatch, overrides) if field])
     else:
@@ -81,10 +82,13 @@ def parse_config(values: flags.FlagValues, arguments: Sequence[str], positional:
     return config
 
 
+def named_run(values: flags.FlagValues) -> RunFolder | None:
+    return RunFolder(values.workdir) if "workdir" in values and values.workdir else None
+
+
 def parse_settings(values: flags.FlagValues, arguments: Sequence[str], positional: list[str] | None = None) -> Settings:
     """Parses the flags into resolved settings, for a command that does not train."""
-    config = parse_config(values, arguments, positional)
-    return resolve(config, RunFolder(values.workdir) if "workdir" in values and values.workdir else None)
+    return resolve(parse_config(values, arguments, positional), named_run(values))
 
 
 def override(config: ConfigDict, overrides: Sequence[str]) -> None:

@@ -2,26 +2,23 @@
 
 Shows a trained agent's thoughts, searches and results, then its answer or abstention. Decoding is greedy."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from absl import flags
 
-from boundary_jax.cli.arguments import define_config_flag, define_step_flag, parse_settings
-from boundary_jax.runs.folder import RunFolder
+from boundary_jax.cli.arguments import define_config_flag, define_run_flags, named_run, parse_settings
 
 if TYPE_CHECKING:
     from boundary_jax.api import Answer
 
 
 def define_flags(values: flags.FlagValues) -> None:
-    flags.DEFINE_string("workdir", None, "A run's folder.", flag_values=values)
-    define_step_flag(values)
+    define_run_flags(values)
     define_config_flag(values)
 
 
-def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
+def run(values: flags.FlagValues, arguments: list[str]) -> None:
     texts: list[str] = []
     settings = parse_settings(values, arguments, texts)
     if not texts or not all(text.strip() for text in texts):
@@ -32,11 +29,7 @@ def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
     from boundary_jax.api import SearchAgent
     from boundary_jax.runs.policy import load_agent
 
-    asked = SearchAgent(
-        *load_agent(
-            replace(settings, rollout=rollout), RunFolder(values.workdir) if values.workdir else None, values.step
-        )
-    )
+    asked = SearchAgent(*load_agent(replace(settings, rollout=rollout), named_run(values), values.step))
     for answer in asked.ask_all(texts):
         print(printable(answer.question), *(f"  {printable(span.text)}" for span in answer.trajectory.spans), sep="\n")
         print(printable(_summary(answer)))

@@ -7,7 +7,6 @@ set), mine.csv#question=Frage,answer=Antwort or, with no header, sheet.csv#quest
 
 import itertools
 from collections import Counter
-from collections.abc import Sequence
 
 from absl import flags
 from tabulate import tabulate
@@ -26,7 +25,7 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_string("output", None, "The JSON Lines file to write.", flag_values=values, required=True)
 
 
-def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
+def run(values: flags.FlagValues, arguments: list[str]) -> None:
     parse_flags(values, arguments)
     if values.output.lower().endswith((*COMPRESSION_SUFFIXES, *TABLE_SUFFIXES, ".parquet")):
         raise InputError(f"--output {values.output} would hold plain JSON Lines; end its name in .jsonl")

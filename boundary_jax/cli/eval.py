@@ -3,22 +3,18 @@
 Scores a run's weights, an export, or the config's Hugging Face model as it is, decoding as config.eval says.
 Every rollout goes in OUT.rollouts.jsonl. The same command resumes."""
 
-from collections.abc import Sequence
-
 from absl import flags
 
 from boundary_jax.cache import cache_folder
-from boundary_jax.cli.arguments import check_output, define_config_flag, define_step_flag, parse_settings
+from boundary_jax.cli.arguments import check_output, define_config_flag, define_run_flags, named_run, parse_settings
 from boundary_jax.data.questions import read_questions
 from boundary_jax.data.sources import source_files, source_name
 from boundary_jax.errors import InputError
-from boundary_jax.runs.folder import RunFolder
 
 
 def define_flags(values: flags.FlagValues) -> None:
     define_config_flag(values)
-    flags.DEFINE_string("workdir", None, "A run's folder.", flag_values=values)
-    define_step_flag(values)
+    define_run_flags(values)
     flags.DEFINE_multi_string("input", None, "A source of questions, by default data.test", flag_values=values)
     flags.DEFINE_string("output", None, "The JSON file to write.", flag_values=values, required=True)
     over_search = "Also answer each question and query from memory. --noover_search saves that time."
@@ -29,9 +25,8 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_integer("judge_tokens", 1024, "The longest reply that it may give.", 1, flag_values=values)
 
 
-def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
-    settings = parse_settings(values, arguments)
-    folder = RunFolder(values.workdir) if values.workdir else None
+def run(values: flags.FlagValues, arguments: list[str]) -> None:
+    settings, folder = parse_settings(values, arguments), named_run(values)
     if folder is None and values.step is not None:
         raise flags.Error("--step needs --workdir")
     if bool(values.judge_url) != bool(values.judge_model):

@@ -2,18 +2,16 @@
 
 Writes a run's weights, with LoRA merged, as a folder that transformers loads."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
 from absl import flags
 
-from boundary_jax.cli.arguments import define_step_flag, parse_flags
+from boundary_jax.cli.arguments import define_run_flags, parse_flags
 from boundary_jax.runs.folder import RunFolder
 
 
 def define_flags(values: flags.FlagValues) -> None:
-    flags.DEFINE_string("workdir", None, "A run's folder.", flag_values=values, required=True)
-    define_step_flag(values)
+    define_run_flags(values, required=True)
     flags.DEFINE_string("output", None, "A new or empty folder.", flag_values=values, required=True)
     flags.DEFINE_enum(
         "dtype",
@@ -24,7 +22,7 @@ def define_flags(values: flags.FlagValues) -> None:
     )
 
 
-def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
+def run(values: flags.FlagValues, arguments: list[str]) -> None:
     parse_flags(values, arguments)
     from boundary_jax.runs.export import export
 

@@ -2,7 +2,6 @@
 
 Builds a search index, with its passages, for retrieval.index or `serve`. The same command resumes."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
 from absl import flags
@@ -31,7 +30,7 @@ def define_flags(values: flags.FlagValues) -> None:
     )
 
 
-def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
+def run(values: flags.FlagValues, arguments: list[str]) -> None:
     parse_flags(values, arguments)
     from boundary_jax.retrieval.index_folder import build_index
 

@@ -30,7 +30,6 @@ _COMMANDS = {
     "prepare": "Download a config's model, questions, corpus and index, to run offline",
 }
 _COMPUTING = {"train", "eval"}
-_HELP = {"--help", "-h", "help"}
 
 
 def main() -> None:
@@ -42,7 +41,7 @@ def main() -> None:
 
 def run(arguments: list[str]) -> int:
     """Runs a command, and returns the exit status: 1 for input that cannot be used, 2 for a wrong command line."""
-    if not arguments or arguments[0] in _HELP:
+    if not arguments or arguments[0] in ("--help", "-h", "help"):
         commands = "\n".join(f"  {name:8}{summary}" for name, summary in _COMMANDS.items())
         print(f"usage: boundary-jax COMMAND [--help] [flags]\n\n{commands}")
         return 0 if arguments else 2

@@ -2,8 +2,6 @@
 
 Shows the memory that training needs on each device, from shapes alone. The status is 1 if it does not fit."""
 
-from collections.abc import Sequence
-
 from absl import flags
 from tabulate import tabulate
 
@@ -25,9 +23,9 @@ def define_flags(values: flags.FlagValues) -> None:
         flags.DEFINE_float(f"{name}_share", None, "As in launch/node.sh.", 0.01, 1, flag_values=values)
 
 
-def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
+def run(values: flags.FlagValues, arguments: list[str]) -> None:
     settings = parse_settings(values, arguments)
-    from boundary_jax.runs.plan import Hardware, fits, plan, remedies
+    from boundary_jax.runs.plan import Hardware, plan, remedies, shortfall
 
     layout = values.layout or ("shared" if values.devices > 1 else "jax")
     fractions = (values.trainer_share, values.server_share)
@@ -38,7 +36,7 @@ def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
         rows = {**budget.parts, "total": budget.total, "its share": budget.limit}
         table = [(name, size / _GB) for name, size in rows.items()]
         print(f"\n{tabulate(table, (budget.process, 'GB a device'), floatfmt='.1f')}")
-    if fits(budgets):
+    if not shortfall(budgets):
         print("\nIt fits.")
         return
     print("\nWhat would help:")

@@ -4,7 +4,6 @@ Applies a method to rollouts saved by any framework, as one batch and with no mo
 question_id, golden_answers and response, and may have search_enabled."""
 
 import math
-from collections.abc import Sequence
 
 from absl import flags
 
@@ -22,7 +21,7 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_integer("stage", 1, "2 is BAPO's plateau and SAAS's second stage.", 1, 2, flag_values=values)
 
 
-def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
+def run(values: flags.FlagValues, arguments: list[str]) -> None:
     settings = parse_settings(values, arguments)
     output, protocol = check_output(values.output, [values.input]), PROTOCOLS[settings.prompt.protocol]
     overlong = settings.rollout.max_response_tokens, settings.dapo.overlong_share

@@ -4,7 +4,6 @@ Answers POST /retrieve as Search-R1's server does, for retrieval.url or for anot
 
 import asyncio
 import os
-from collections.abc import Sequence
 
 from absl import flags
 
@@ -29,14 +28,12 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.register_validator("host", bool, "name an address", flag_values=values)  # An empty host means all of them.
 
 
-def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
+def run(values: flags.FlagValues, arguments: list[str]) -> None:
     parse_flags(values, arguments)
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The GPUs' memory is for the vectors.
     from boundary_jax.retrieval.sources import open_index
 
-    index = open_index(
-        corpus=values.corpus, index=values.index, encoder=values.encoder, cache=cache_folder(), gpu=values.gpu
-    )
+    index = open_index(values.corpus, values.index, values.encoder, cache_folder(), values.gpu)
     asyncio.run(_serve(index, values.host, values.port))
 
 

@@ -5,7 +5,6 @@ The same command resumes. A config may have overrides of its own, as in "bapo me
 
 import io
 import os
-from collections.abc import Sequence
 from pathlib import Path
 
 from absl import flags
@@ -28,7 +27,7 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_bool("examples", False, "Also print a few test rollouts.", flag_values=values)
 
 
-def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
+def run(values: flags.FlagValues, arguments: list[str]) -> None:
     own, shared = split_overrides(values, arguments)
     parse_flags(values, own)
     if not values.seeds or not all(seed.isdecimal() for seed in values.seeds):

@@ -2,8 +2,6 @@
 
 Scores the rollouts that `eval` saved, with 95% intervals, and each later result's paired difference from the first."""
 
-from collections.abc import Sequence
-
 from absl import flags
 
 from boundary_jax.cli.arguments import parse_flags
@@ -17,7 +15,7 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_enum("paper", None, ["bapo", "saas", "akbe"], paper, flag_values=values)
 
 
-def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
+def run(values: flags.FlagValues, arguments: list[str]) -> None:
     paths: list[str] = []
     parse_flags(values, arguments, paths)
     if not paths or (values.paper and len(paths) != 2):

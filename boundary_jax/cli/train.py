@@ -2,17 +2,13 @@
 
 Trains a search agent. The same command resumes the run, as does --workdir alone."""
 
-from collections.abc import Sequence
-
 from absl import flags
-from ml_collections import ConfigDict
 from tabulate import tabulate
 
 from boundary_jax.cli.arguments import define_config_flag, parse_config
 from boundary_jax.config import check_trainable
 from boundary_jax.data.corpus import read_passages
 from boundary_jax.data.sources import source_files
-from boundary_jax.runs.folder import RunFolder
 from boundary_jax.runs.settings import resolve
 from boundary_jax.schema import QUESTION_FIELDS
 
@@ -27,12 +23,17 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_integer("process", 0, "Which of them this is. Process 0 samples and logs.", 0, flag_values=values)
 
 
-def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
+def run(values: flags.FlagValues, arguments: list[str]) -> None:
     check_trainable(config := parse_config(values, arguments))
     if bool(values.coordinator) != (values.processes > 1) or values.process >= values.processes:
         raise flags.Error("several hosts need --coordinator, --processes above 1, and a --process below that")
-    if values.processes == 1:
-        _check_sources(resolve(config).config)
+    if values.processes == 1:  # Importing JAX takes seconds, which a mistyped path should not have to wait for.
+        given = resolve(config).config
+        for field, use in QUESTION_FIELDS.items():
+            for source in given[field]:
+                source_files(source, use)
+        if given.retrieval.corpus:
+            read_passages(given.retrieval.corpus)
 
     from boundary_jax.api import train
     from boundary_jax.runs.hosts import join
@@ -40,20 +41,8 @@ def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
     if values.coordinator:
         join(values.coordinator, values.processes, values.process)
     folder = train(config, values.workdir)
-    if values.process == 0:
-        _print_table(folder)
-
-
-def _check_sources(config: ConfigDict) -> None:
-    """Checks the paths before importing JAX, which takes seconds that a typo should not have to wait for."""
-    for field, use in QUESTION_FIELDS.items():
-        for source in config[field]:
-            source_files(source, use)
-    if config.retrieval.corpus:
-        next(read_passages(config.retrieval.corpus))
-
-
-def _print_table(folder: RunFolder) -> None:
+    if values.process != 0:
+        return
     validated = [row for row in folder.metrics() if "eval/em" in row]
     before, after = validated[0], validated[-1]
     table = [(name, before[f"eval/{name}"], after[f"eval/{name}"]) for name in _SHOWN]

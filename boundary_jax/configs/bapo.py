@@ -12,9 +12,10 @@ from boundary_jax.rewards.method import Method
 BACKBONES = ("qwen2.5-3b", "qwen2.5-7b", "qwen2.5-14b")
 
 
-def paper_settings() -> ConfigDict:
+def paper_settings(method: type[Method]) -> ConfigDict:
     """Returns the settings that BAPO and its GRPO baseline have in common."""
     config = base.defaults()
+    config.method = base.method_section(method)
     config.steps = 156
     # The authors' 5,000 questions are not on the hub. docs/presets.md says where they are.
     config.data.update(train=("hotpotqa", "2wikimultihopqa"), test=base.MULTI_HOP)
@@ -27,7 +28,6 @@ def paper_settings() -> ConfigDict:
 
 
 def get_config(variant: str | None = None, method: type[Method] = Bapo) -> ConfigDict:
-    config = paper_settings()
-    config.method = base.method_section(method)
+    config = paper_settings(method)
     config.prompt.search = "boxed_idk"
     return base.choose_variant(config, variant, BACKBONES)

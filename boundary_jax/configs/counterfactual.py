@@ -11,8 +11,7 @@ from boundary_jax.rewards.method import Method
 
 
 def get_config(variant: str | None = None, method: type[Method] = Counterfactual) -> ConfigDict:
-    config = bapo.paper_settings()
-    config.method = base.method_section(method)
+    config = bapo.paper_settings(method)
     config.eval = base.defaults().eval  # The critic reads probabilities, which another temperature would change.
     config = base.choose_variant(config, variant, tuple(base.BACKBONES))
     if variant == "small":

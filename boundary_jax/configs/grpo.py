@@ -8,6 +8,5 @@ from boundary_jax.rewards.method import Method
 
 
 def get_config(variant: str | None = None, method: type[Method] = Grpo) -> ConfigDict:
-    config = bapo.paper_settings()
-    config.method = base.method_section(method)
+    config = bapo.paper_settings(method)
     return base.choose_variant(config, variant, bapo.BACKBONES)

@@ -7,8 +7,7 @@ from boundary_jax.rewards.joint import Joint
 
 
 def get_config(variant: str | None = None) -> ConfigDict:
-    config = bapo.paper_settings()
-    config.method = base.method_section(Joint)
+    config = bapo.paper_settings(Joint)
     config.prompt.search = "boxed_idk"
     config = base.choose_variant(config, variant, tuple(base.BACKBONES))
     if variant == "world":

@@ -25,9 +25,9 @@ from boundary_jax.model.tokenizer import Tokenizer
 from boundary_jax.model.weights import Weights, resolve_dtype
 from boundary_jax.prompts import resolve_template
 from boundary_jax.protocol import PROTOCOLS
+from boundary_jax.retrieval.client import RetriedTool
 from boundary_jax.retrieval.retriever import CachedRetriever, Retriever
 from boundary_jax.retrieval.sources import open_retriever
-from boundary_jax.retrieval.tool import RetriedTool
 from boundary_jax.rollout.environment import Environment
 from boundary_jax.runs.settings import Settings
 from boundary_jax.training.optimizer import adamw, warmup_schedule

@@ -7,13 +7,12 @@ import logging
 import math
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-import filelock
-
 from boundary_jax.config import shareable
-from boundary_jax.data.jsonl import write_atomically, write_records
+from boundary_jax.data.jsonl import sole_writer, write_atomically, write_records
 from boundary_jax.digests import digest
 from boundary_jax.errors import InputError
 from boundary_jax.evaluation.evaluator import Evaluator, Row, saved_rows
@@ -62,12 +61,9 @@ def evaluate(
     overlap = _overlap(seen, inputs)
 
     progress = output.with_name(f".{output.name}.{mark}.partial")
-    lock = filelock.FileLock(output.with_name(f".{output.name}.lock"), blocking=False)
-    try:
-        lock.acquire()
-    except filelock.Timeout as error:
-        raise InputError(f"another process is writing {output}") from error
-    try:
+    lock = output.with_name(f".{output.name}.lock")
+    with sole_writer(lock, f"another process is writing {output}"), ExitStack() as stack:
+        stack.callback(lock.unlink, missing_ok=True)
         rows = _finished_rows(output, fingerprint)
         if not _finds_the_same(rows or saved_rows(progress), settings, model, retriever):
             log.info("Sampling again: a search now finds other passages.")
@@ -77,9 +73,8 @@ def evaluate(
             log.info("Using the rollouts in %s.", transcripts_of(output))
         else:
             agent, _ = load_agent(settings, run, step, questions, retriever)
-            rows = Evaluator(agent, settings.method, settings.seed, settings.eval).transcripts(
-                inputs, progress, over_search
-            )
+            evaluator = Evaluator(agent, settings.method, settings.seed, settings.eval)
+            rows = evaluator.transcripts(inputs, progress, over_search)
         if judge:
             judge.add_verdicts(rows)
         for row, question in zip(rows, questions, strict=True):
@@ -92,9 +87,6 @@ def evaluate(
         write_records(transcripts_of(output), rows)
         write_atomically(output, json.dumps(summary | {"config": shareable(settings.config).to_dict()}, indent=2))
         progress.unlink(missing_ok=True)
-    finally:
-        Path(lock.lock_file).unlink(missing_ok=True)
-        lock.release()
     return summary
 
 
@@ -161,9 +153,7 @@ def _results(rows: Sequence[Row]) -> dict[str, dict[str, Any]]:
     results, intervals = {}, {}
     for name, part in by_input(rows).items():
         found = estimates(part)
-        results[name] = {
-            "questions": len(part),
-            **{k: None if math.isnan(e.value) else e.value for k, e in found.items()},
-        }
+        values = {metric: None if math.isnan(e.value) else e.value for metric, e in found.items()}
+        results[name] = {"questions": len(part), **values}
         intervals[name] = {metric: None if math.isnan(e.low) else [e.low, e.high] for metric, e in found.items()}
     return {"results": results, "intervals": intervals}

@@ -1,9 +1,9 @@
-"""This module sets up all that a run needs before its first step, and checks it before any weights load."""
+"""This module sets up a new or resumed run for its first step, and checks what it can before any weights load."""
 
 import importlib.util
 import logging
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -11,13 +11,13 @@ from typing import NamedTuple
 import jax
 
 from boundary_jax.config import check_trainable
-from boundary_jax.data.questions import overlap, wordings
+from boundary_jax.data.questions import overlap, read_questions, split_questions, wordings
 from boundary_jax.engines.engine import Sampling, WeightReceiver
 from boundary_jax.errors import InputError
 from boundary_jax.model.huggingface import copy_model, find_model, stored_architecture
 from boundary_jax.model.sharding import make_mesh
 from boundary_jax.model.weights import weights_digest
-from boundary_jax.rewards.stage import State
+from boundary_jax.rewards.method import State
 from boundary_jax.rollout.agent import Agent
 from boundary_jax.rollout.collector import Collector
 from boundary_jax.rollout.frozen import FrozenGroups
@@ -28,7 +28,6 @@ from boundary_jax.runs.learner import Learner
 from boundary_jax.runs.logger import Logger
 from boundary_jax.runs.policy import check_same_kind, host_mesh, plain_weights
 from boundary_jax.runs.progress import Progress
-from boundary_jax.runs.resuming import check_checkpoints, check_same_experiment, read_inputs
 from boundary_jax.runs.seen import Seen, save_seen, seen_by_model
 from boundary_jax.runs.settings import Settings
 from boundary_jax.runs.warm_start import warm_start, warm_start_examples
@@ -150,3 +149,42 @@ def _sample_frozen(settings: Settings, start: Path, collector: Collector, receiv
             frozen.sample(
                 collector.agent, weights_digest(weights), missing, Sampling(collector.temperature), settings.seed
             )
+
+
+def read_inputs(settings: Settings, run: RunFolder) -> dict[str, list[Question]]:
+    """Returns each field's questions. A run that began with test questions in training, as format 1 did, keeps them."""
+    data = settings.data
+    keep_tested = run.has_begun() and (run.has_format_1() or run.recorded()["overlap"]["test_in_training"] > 0)
+    train, validation = split_questions(data.train, data.eval, settings.validation.held_out, data.test, keep_tested)
+    test = [question for source in data.test for question in read_questions(source)]
+    return {"data.train": train, "data.eval": validation, "data.test": test}
+
+
+def check_checkpoints(run: RunFolder, steps: int) -> None:
+    """Refuses a run that is past `steps` or has lost its checkpoints. One killed before its first starts again."""
+    done = max(saved_steps(run.checkpoints), default=0)
+    if done > steps:
+        raise InputError(f"{run.path} has already trained {done} steps, more than steps = {steps}")
+    if not done and run.exists() and run.last_step() and (run.latest_checkpoint() or not run.checkpoints.is_dir()):
+        raise InputError(
+            f"{run.path} has trained {run.last_step()} steps, but its checkpoints are gone; "
+            f"put them back in {run.checkpoints}, or train in a new folder"
+        )
+
+
+def check_same_experiment(run: RunFolder, settings: Settings, new: identity.Fingerprint) -> None:
+    if run.has_format_1():
+        if changes := identity.format_1_differences(run, settings):
+            raise another_experiment(run, changes)
+        log.info("This run has format 1, with no record of its code or servers. They are recorded as they are now.")
+    elif changes := identity.differences(run.recorded()["fingerprint"], new):
+        advice = f" The run's own code is in {run.code}." * run.code.is_dir()
+        if settings.retrieval.url or settings.retrieval.tool or any(".py (" in change for change in changes):
+            advice += f" If a content changed harmlessly, as by a mended crash, delete its entry in {run.identity}."
+        raise another_experiment(run, changes, advice)
+
+
+def another_experiment(run: RunFolder, changes: Sequence[str], advice: str = "") -> InputError:
+    return InputError(
+        f"{run.path} holds another experiment ({'; '.join(changes)}); undo that, or use a new folder.{advice}"
+    )

@@ -9,14 +9,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import filelock
 from ml_collections import ConfigDict
 
 from boundary_jax.config import leaves, restore_config, shareable
-from boundary_jax.data.jsonl import write_atomically, write_records
+from boundary_jax.data.jsonl import sole_writer, write_atomically, write_records
 from boundary_jax.errors import InputError
 from boundary_jax.rules import Rule
-from boundary_jax.runs.user_code import is_packaged, source_files
+from boundary_jax.runs.user_code import code_files, is_packaged
 from boundary_jax.schema import fields_with
 from boundary_jax.urls import HIDDEN, is_url
 
@@ -61,7 +60,7 @@ class RunFolder:
     def _saved(self) -> dict[str, Any]:
         if not self.exists():
             raise InputError(f"{self.path} is not a run folder: it has no config.json")
-        saved = _read_json(self._config)
+        saved = read_json(self._config)
         if "format_version" not in saved:
             raise InputError(f"{self.path} is not a run folder: its config.json has no format_version")
         if (version := saved["format_version"]) > FORMAT_VERSION:
@@ -73,12 +72,9 @@ class RunFolder:
     def has_format_1(self) -> bool:
         return self._saved()["format_version"] == 1
 
-    def format_1_inputs(self) -> dict[str, list[str]]:
-        return _read_json(self.path / "inputs.json")
-
     def recorded(self) -> dict[str, Any]:
         """Returns the run's `fingerprint`, and the `overlap` between its sets of questions."""
-        return _read_json(self.identity)
+        return read_json(self.identity)
 
     def model(self) -> Path:
         if not self.start.is_dir():
@@ -88,14 +84,8 @@ class RunFolder:
     @contextmanager
     def claim(self) -> Iterator[None]:
         """Holds the folder for training. A run that has not begun is cleared, so that it can start over."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(self.path / ".lock", blocking=False)
-        try:
-            lock.acquire()
-        except filelock.Timeout as error:
-            raise InputError(f"another process is training in {self.path}") from error
         own = [self.start, self.checkpoints, self.world, self.frozen, self._metrics, self._rollouts]
-        try:
+        with sole_writer(self.path / ".lock", f"another process is training in {self.path}"):
             if not self.exists():
                 if taken := [path for path in (*own, self.code, self.identity, self.report) if path.exists()]:
                     raise InputError(f"{self.path} is not a run folder, yet holds {taken[0].name}; use another")
@@ -104,8 +94,6 @@ class RunFolder:
                 shutil.rmtree(self.world, ignore_errors=True)
                 self.frozen.unlink(missing_ok=True)
             yield
-        finally:
-            lock.release()
 
     def describe(self, config: ConfigDict, record: Mapping[str, Any]) -> None:
         """Saves the config without API keys, the record that `recorded` returns, and copies of the user's code."""
@@ -113,7 +101,7 @@ class RunFolder:
         if not self.exists():  # config.json marks the other files as a run's. In an older run it must come last.
             write_atomically(self._config, saved)
         for field in filter(config.__getitem__, fields_with(Rule.CODE)):
-            for name, file in source_files(config[field]).items():
+            for name, file in code_files(config[field]).items():
                 if not is_packaged(file):
                     write_atomically(self.code / field / name, _without_queries(file.read_bytes(), config))
         write_atomically(self.identity, json.dumps(record, indent=2))
@@ -153,17 +141,15 @@ class RunFolder:
     def rollouts(self, kind: str, step: int) -> Path:
         return self._rollouts / f"{kind}-{step:06}.jsonl"
 
-    def save_rollouts(self, kind: str, step: int, records: Iterable[Mapping[str, Any]]) -> None:
-        write_records(self.rollouts(kind, step), records)
-
     def rollout_steps(self, kind: str) -> list[int]:
         numbers = (path.stem.removeprefix(f"{kind}-") for path in self._rollouts.glob(f"{kind}-*.jsonl"))
         return sorted(int(number) for number in numbers if number.isdecimal())
 
-    def thin_rollouts(self, kind: str, keep: int) -> None:
-        """Thins saved rollouts past `keep` steps to every second step, then every fourth. The latest is always kept."""
+    def save_rollouts(self, kind: str, step: int, records: Iterable[Mapping[str, Any]], keep: int = 0) -> None:
+        """Saves a step's rollouts. Past `keep` steps, earlier ones are thinned to every second, then every fourth."""
+        write_records(self.rollouts(kind, step), records)
         *earlier, latest = self.rollout_steps(kind)
-        stride = 1 << max(0, (latest - 1) // keep).bit_length()
+        stride = 1 << max(0, (latest - 1) // keep).bit_length() if keep else 1
         for step in earlier:
             if step % stride:
                 self.rollouts(kind, step).unlink()
@@ -184,6 +170,11 @@ class RunFolder:
         write_records(self._metrics, (row for row in rows if row["step"] <= step))
 
 
+def run_with_weights(path: str | Path) -> RunFolder | None:
+    """Returns the run at `path`, or None if that is no run's folder. A model's folder has a config.json too."""
+    return run if (run := RunFolder(path)).start.is_dir() else None
+
+
 def _without_queries(source: bytes, config: ConfigDict) -> bytes:
     """Hides URL queries in source code, since a method's file is often the config's too, and may hold an API key."""
     for _, value in leaves(config):
@@ -192,7 +183,7 @@ def _without_queries(source: bytes, config: ConfigDict) -> bytes:
     return source
 
 
-def _read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_text(encoding="utf-8"))
     except (OSError, ValueError) as error:

@@ -2,8 +2,8 @@
 
 import pickle
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any, Self
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 
 import jax
 import numpy as np
@@ -20,7 +20,7 @@ def join(coordinator: str, processes: int, process: int) -> None:
     jax.distributed.initialize(coordinator, processes, process, cluster_detection_method="deactivate")
 
 
-class Hosts:
+class Hosts(AbstractContextManager):
     """It keeps the hosts in lockstep. On exit, process 0 tells the others to stop, and of any failure."""
 
     in_sync = True  # It is false after a failure that may have left the other hosts inside a collective.
@@ -40,9 +40,6 @@ class Hosts:
             yield call
         if failure := call[1]:
             raise ServiceError(f"process 0 stopped: {failure}")
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, _: object) -> None:
         if self.in_sync:

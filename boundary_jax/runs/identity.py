@@ -1,10 +1,12 @@
 """Work is reused only under one fingerprint of all that shapes it. This module makes them, and explains a difference.
 
 A fingerprint is JSON. It holds settings by their dotted paths, and a digest for each named content.
+A `file.py:name` is recorded without its folder, since the file may move.
 """
 
 import importlib.metadata
 from collections.abc import Mapping, Sequence
+from os.path import basename
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +24,7 @@ from boundary_jax.retrieval import sources
 from boundary_jax.retrieval.retriever import Retriever
 from boundary_jax.rewards.method import Method, StagedMethod
 from boundary_jax.rules import Rule
-from boundary_jax.runs.folder import RunFolder
+from boundary_jax.runs.folder import RunFolder, read_json, run_with_weights
 from boundary_jax.runs.policy import exported_state
 from boundary_jax.runs.settings import Settings
 from boundary_jax.runs.user_code import source_digests
@@ -69,8 +71,7 @@ def of_origins(settings: Settings) -> Fingerprint:
     contents = {}
     for field in ("model.name", "frozen.model"):
         if settings.config[field] not in (None, "", START):
-            run = RunFolder(settings[field])
-            if run.start.is_dir():
+            if run := run_with_weights(settings[field]):
                 contents[field] = weights_digest(run.start, run, max(saved_steps(run.checkpoints), default=0))
             else:
                 contents[field] = weights_digest(find_model(settings[field]))
@@ -110,7 +111,7 @@ def format_1_differences(run: RunFolder, settings: Settings) -> list[str]:
     """Compares with a run of format 1, which recorded the digests of whole files and nothing of servers or code."""
 
     def recorded(config: ConfigDict, digests: Mapping[str, list[str]]) -> Fingerprint:
-        contents: dict[str, Any] = {"retrieval": list(map(_without_folder, digests["retrieval"]))}
+        contents: dict[str, Any] = {"retrieval": list(map(basename, digests["retrieval"]))}
         for field, use in QUESTION_FIELDS.items():
             columns = [parse_source(source, use).columns for source in config[field]]
             listed = config[field] or use != "test"  # A world's test questions were not.
@@ -122,11 +123,11 @@ def format_1_differences(run: RunFolder, settings: Settings) -> list[str]:
         for field, use in QUESTION_FIELDS.items()
     }
     digests["retrieval"] = list(filter(None, [index_digest(settings.retrieval) or settings.retrieval.tool]))
-    return differences(recorded(run.config(), run.format_1_inputs()), recorded(settings.config, digests))
+    return differences(recorded(run.config(), read_json(run.path / "inputs.json")), recorded(settings.config, digests))
 
 
 def _values(config: ConfigDict) -> dict[str, Any]:
-    return dict(leaves(shareable(config))) | {"method.path": _without_folder(config.method.path)}
+    return dict(leaves(shareable(config))) | {"method.path": basename(config.method.path)}
 
 
 def _training_values(config: ConfigDict, method: Method) -> dict[str, Any]:
@@ -136,11 +137,6 @@ def _training_values(config: ConfigDict, method: Method) -> dict[str, Any]:
         del values["validation.every"]  # The method reads no validation score.
     free = [*fields_with(Rule.RESUMABLE, Rule.RETRIEVER), *QUESTION_FIELDS]  # Files are compared by their content.
     return {path: value for path, value in values.items() if path not in free}
-
-
-def _without_folder(path: str) -> str:
-    """Returns `file.py:name` without its folder, since the file may move."""
-    return Path(path).name
 
 
 def _code(config: ConfigDict) -> dict[str, Any]:
@@ -160,7 +156,7 @@ def _searched(retrieval: schema.Retrieval, questions: Sequence[Question], retrie
         return {"retrieval": [index, sources.has_old_words(retrieval.index)]}
     queries = [question.text for question in questions[:: -(-len(questions) // _PROBES)]]
     found = [[(p.title, p.text) for p in hits] for hits in retriever.search(queries, retrieval.top_k)]
-    return {"retrieval": [_without_folder(retrieval.tool or ""), found]}
+    return {"retrieval": [basename(retrieval.tool or ""), found]}
 
 
 def _checkpoint_files(run: RunFolder, step: int, item: str) -> list[Path]:

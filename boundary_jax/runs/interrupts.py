@@ -4,7 +4,7 @@ import logging
 import signal
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 log = logging.getLogger(__name__)
 
@@ -23,12 +23,10 @@ def uninterrupted() -> Iterator[None]:
         pending = True
         log.warning("Stopping once this step is safe. Interrupt again to stop now.")
 
-    try:
+    with ExitStack() as stack:
         for number in taken:
+            stack.callback(signal.signal, number, signal.default_int_handler)
             signal.signal(number, hold)
         yield
-    finally:
-        for number in taken:
-            signal.signal(number, signal.default_int_handler)
     if pending:
         raise KeyboardInterrupt

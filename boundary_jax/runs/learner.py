@@ -8,7 +8,7 @@ import jax
 from boundary_jax.engines.engine import WeightReceiver
 from boundary_jax.engines.snapshots import Snapshots
 from boundary_jax.model.tokenizer import Tokenizer
-from boundary_jax.rewards.stage import State
+from boundary_jax.rewards.method import State
 from boundary_jax.runs import assembly
 from boundary_jax.runs.folder import RunFolder
 from boundary_jax.runs.hosts import Hosts

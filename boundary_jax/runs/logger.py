@@ -44,7 +44,7 @@ class Logger:
         self._row |= metrics
 
     def add_batch(self, step: int, batch: Batch) -> None:
-        self._save_rollouts("train", step, rollout_records(batch.groups, batch.signals))
+        self._run.save_rollouts("train", step, rollout_records(batch.groups, batch.signals), self._keep_rollouts)
         self.add(batch_metrics(batch.groups, batch.signals))
         self.add({"tokens/sampled": batch.sampled_tokens, "search_retries": batch.search_retries})
 
@@ -59,17 +59,13 @@ class Logger:
         self, step: int, stage: int, groups: Sequence[Group], signals: Sequence[Signal]
     ) -> dict[str, float]:
         """Adds a validation to the last row, or makes it the row of step 0. It returns its metrics."""
-        self._save_rollouts("eval", step, rollout_records(groups, signals))
+        self._run.save_rollouts("eval", step, rollout_records(groups, signals), self._keep_rollouts)
         metrics = answer_metrics(groups, signals)
         self.add({f"eval/{name}": value for name, value in metrics.items()})
         self._run.amend_metrics(self._take_row(step, {} if step else {"stage": stage}))
         if step == self._first:
             self._bar.unpause()  # The time left should come from training steps alone.
         return metrics
-
-    def _save_rollouts(self, kind: str, step: int, records: Iterator[dict[str, Any]]) -> None:
-        self._run.save_rollouts(kind, step, records)
-        self._run.thin_rollouts(kind, self._keep_rollouts)
 
     def _take_row(self, step: int, more: dict[str, float]) -> dict[str, float | None]:
         gathered, self._row = self._row | more, {}

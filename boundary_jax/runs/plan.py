@@ -12,19 +12,13 @@ from jax.sharding import NamedSharding
 from boundary_jax.config import with_overrides
 from boundary_jax.engines.layouts import ALONE, SHARES
 from boundary_jax.errors import InputError
-from boundary_jax.model.architecture import Architecture, read_architecture
+from boundary_jax.model import sharding
+from boundary_jax.model.architecture import read_architecture
 from boundary_jax.model.attention import QUERY_BLOCK
 from boundary_jax.model.backbones import KNOWN_CONFIGS
 from boundary_jax.model.decoder import ModelSpec
 from boundary_jax.model.huggingface import declared_architecture, find_model
-from boundary_jax.model.sharding import (
-    AnyMesh,
-    abstract_engine_mesh,
-    abstract_mesh,
-    engine_sharding,
-    pool_sharding,
-    weight_sharding,
-)
+from boundary_jax.model.sharding import AnyMesh
 from boundary_jax.model.weights import LAYERS, is_adapter, weight_shapes
 from boundary_jax.runs.assembly import update_settings
 from boundary_jax.runs.settings import Settings, resolve
@@ -86,18 +80,11 @@ def plan(settings: Settings, hardware: Hardware) -> list[Budget]:
     ]
 
 
-def fits(budgets: list[Budget]) -> bool:
-    return all(budget.total <= budget.limit for budget in budgets)
-
-
 def trainer_memory(settings: Settings, spec: ModelSpec, devices: int) -> dict[str, float]:
-    mesh, shapes, half = (
-        abstract_mesh(devices, **vars(settings.mesh)),
-        weight_shapes(spec),
-        jnp.dtype(spec.dtype).itemsize,
-    )
+    mesh, shapes = sharding.abstract_mesh(devices, **vars(settings.mesh)), weight_shapes(spec)
+    half = jnp.dtype(spec.dtype).itemsize
     adapters = {name: like for name, like in shapes.items() if is_adapter(name)}
-    everything, trained = (_per_device(part, mesh, weight_sharding) for part in (shapes, adapters or shapes))
+    everything, trained = (_per_device(part, mesh, sharding.weight_sharding) for part in (shapes, adapters or shapes))
     needs_reference = (settings.loss.kl or settings.loss.dpo_beta) and not adapters
     return {
         "weights": 4 * trained + half * (everything - trained),
@@ -127,16 +114,13 @@ def _activations(spec: ModelSpec, shapes: Shapes, mesh: AnyMesh, settings: Updat
     return 4 * (kept + one_layer + scores + gathered + logits + head)
 
 
-def _base_shapes(shape: Architecture) -> Shapes:
-    return weight_shapes(ModelSpec(shape))
-
-
 def _engine_memory(settings: Settings, spec: ModelSpec, devices: int) -> dict[str, float]:
-    shape, mesh = spec.architecture, abstract_engine_mesh(devices, spec.architecture.kv_heads)
+    shape, mesh = spec.architecture, sharding.abstract_engine_mesh(devices, spec.architecture.kv_heads)
     pool = (settings.rollout.concurrency * settings.rollout.context_tokens, shape.kv_heads, shape.head_size)
-    entries = 2 * shape.layers * math.prod(pool_sharding(mesh, pool).shard_shape(pool))
+    entries = 2 * shape.layers * math.prod(sharding.pool_sharding(mesh, pool).shard_shape(pool))
+    weights = _per_device(weight_shapes(ModelSpec(shape)), mesh, sharding.engine_sharding)
     return {
-        "engine's weights": jnp.dtype(spec.dtype).itemsize * _per_device(_base_shapes(shape), mesh, engine_sharding),
+        "engine's weights": jnp.dtype(spec.dtype).itemsize * weights,
         "engine's cache": jnp.dtype(settings.rollout.cache_dtype).itemsize * entries,
     }
 
@@ -146,7 +130,7 @@ def _server_memory(settings: Settings, spec: ModelSpec, tp: int, gpus: int) -> d
     shape, half = spec.architecture, jnp.dtype(spec.dtype).itemsize
     per_token = 2 * shape.layers * math.ceil(shape.kv_heads / tp) * shape.head_size * half
     return {
-        "weights": half * sum(like.size for like in _base_shapes(shape).values()) / tp,
+        "weights": half * sum(like.size for like in weight_shapes(ModelSpec(shape)).values()) / tp,
         f"cache for {_FEWEST_ROLLOUTS} full rollouts": _FEWEST_ROLLOUTS * settings.rollout.context_tokens * per_token,
         "index": _index_bytes(settings) / gpus,
     }
@@ -181,15 +165,16 @@ def remedies(settings: Settings, hardware: Hardware) -> Iterator[tuple[str, bool
     trials = [(flag, settings, replace(hardware, **change)) for flag, change in on_hardware.items()]  # type: ignore[arg-type]
     for field, value in in_config.items():
         trials.append((f"--config.{field}={value}", resolve(with_overrides(settings.config, {field: value})), hardware))
-    before = _shortfall(plan(settings, hardware))
+    before = shortfall(plan(settings, hardware))
     for flag, changed, on in trials:
         try:
-            after = _shortfall(plan(changed, on))
+            after = shortfall(plan(changed, on))
         except InputError:  # The devices do not divide that way.
             continue
         if after < before:
             yield flag, after == 0
 
 
-def _shortfall(budgets: list[Budget]) -> float:
+def shortfall(budgets: list[Budget]) -> float:
+    """Returns how many bytes are lacking on a device, which is 0 if the config fits."""
     return sum(max(0, budget.total - budget.limit) for budget in budgets)

@@ -18,13 +18,12 @@ from boundary_jax.model.huggingface import declared_architecture, find_model, lo
 from boundary_jax.model.sharding import make_mesh
 from boundary_jax.model.weights import Weights, is_adapter, merged_weight, trainable_shapes, without_lora
 from boundary_jax.retrieval.retriever import Retriever
-from boundary_jax.rewards.method import DECISIONS
-from boundary_jax.rewards.stage import State
+from boundary_jax.rewards.method import DECISIONS, State
 from boundary_jax.rollout.agent import Agent
 from boundary_jax.rules import Rule
 from boundary_jax.runs import assembly
 from boundary_jax.runs.assembly import load_start, make_spec
-from boundary_jax.runs.folder import RunFolder
+from boundary_jax.runs.folder import RunFolder, run_with_weights
 from boundary_jax.runs.settings import Settings, saved_settings
 from boundary_jax.schema import CRITIC_FIELDS, fields_with
 from boundary_jax.training.checkpoints import Checkpoints, saved_steps
@@ -82,27 +81,21 @@ def run_policy(run: RunFolder, settings: schema.Model, step: int | None = None) 
 
 def plain_weights(source: str, settings: schema.Model) -> Weights:
     """Returns a run's latest weights with LoRA merged, or a Hugging Face model's."""
-    run = RunFolder(source)
-    policy = (
-        run_policy(run, saved_settings(run).model) if _is_run(run) else untrained_policy(settings, find_model(source))
-    )
+    run = run_with_weights(source)
+    policy = run_policy(run, saved_settings(run).model) if run else untrained_policy(settings, find_model(source))
     names = [name for name in policy.weights if not is_adapter(name)]
     return {name: merged_weight(policy.weights, name, policy.spec.lora_scale) for name in names}
 
 
 def check_same_kind(source: str, model: Path) -> None:
     """Checks that the run or model `source` has the tokenizer and architecture of `model`: one engine serves both."""
-    run = RunFolder(source)
-    if _is_run(run) and jax.process_count() > 1:
+    run = run_with_weights(source)
+    if run and jax.process_count() > 1:
         raise InputError(f"on several hosts frozen.model must be a Hugging Face folder; export {source} first")
-    other = run.model() if _is_run(run) else find_model(source, weights=False)
+    other = run.model() if run else find_model(source, weights=False)
     same_tokens = file_digest(other / "tokenizer.json") == file_digest(model / "tokenizer.json")
     if not same_tokens or declared_architecture(other) != declared_architecture(model):
         raise InputError(f"frozen.model {source} has another architecture or tokenizer than model.name")
-
-
-def _is_run(run: RunFolder) -> bool:
-    return run.start.is_dir()  # A model's folder has a config.json too.
 
 
 def model_folder(settings: Settings, run: RunFolder | None, weights: bool = True) -> Path:
@@ -136,11 +129,10 @@ def load_agent(
     env.check(questions)
     retriever = assembly.make_retriever(settings.retrieval) if retriever is None else retriever
     assembly.keep_compiled_programs()
-    policy = (
-        run_policy(run, settings.model, step)
-        if run
-        else untrained_policy(settings.model, find_model(settings["model.name"]))
-    )
+    if run:
+        policy = run_policy(run, settings.model, step)
+    else:
+        policy = untrained_policy(settings.model, find_model(settings["model.name"]))
     engine = assembly.make_engine(settings.rollout, policy.spec, model, env.tokenizer)
     engine.load(policy.weights, policy.step)
     state = policy.state if run else exported_state(settings)

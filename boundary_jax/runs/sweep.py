@@ -96,8 +96,8 @@ def _train_and_test(config: ConfigDict, workdir: Path) -> None:
     """Trains and tests one run. It refuses a folder with another experiment, and repeats a test that is out of date."""
     from boundary_jax.evaluation.evaluator import Evaluator
     from boundary_jax.runs import identity
+    from boundary_jax.runs.experiment import another_experiment
     from boundary_jax.runs.policy import load_agent
-    from boundary_jax.runs.resuming import another_experiment
     from boundary_jax.runs.train import train
 
     check_by_opening(workdir / _RECORD, "sweep", rb'\{"origins": ')
@@ -123,7 +123,7 @@ def _train_and_test(config: ConfigDict, workdir: Path) -> None:
 def _tested_digest(settings: Settings, run: RunFolder) -> str | None:
     """Returns the digest of the run's test rollouts and of all that they and its training follow from."""
     from boundary_jax.runs import assembly, identity
-    from boundary_jax.runs.resuming import read_inputs
+    from boundary_jax.runs.experiment import read_inputs
 
     if not (rollouts := run.rollouts("test", step := run.last_step())).exists():
         return None

@@ -10,7 +10,7 @@ from ml_collections import ConfigDict
 
 from boundary_jax.errors import DivergenceError
 from boundary_jax.evaluation.evaluator import Evaluator
-from boundary_jax.rewards.stage import State
+from boundary_jax.rewards.method import State
 from boundary_jax.runs.experiment import Experiment, open_experiment
 from boundary_jax.runs.folder import RunFolder
 from boundary_jax.runs.hosts import Hosts

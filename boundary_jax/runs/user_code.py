@@ -19,7 +19,7 @@ _LIBRARIES = {"site-packages", "dist-packages"}
 _MAIN_GUARD = "__name__ == '__main__'"
 
 
-def source_files(path: str) -> dict[str, Path]:
+def code_files(path: str) -> dict[str, Path]:
     """Returns, by relative name, the file of `file.py:name` or `module:name` and all that it imports.
 
     Installed libraries are left out, and so is this package apart from its rewards.
@@ -49,7 +49,7 @@ def source_digests(path: str) -> tuple[dict[str, str], dict[str, str]]:
     packaged: dict[str, str] = {}
     if path.startswith("__main__:"):  # A notebook has no file, and a script also holds the calls that run it.
         return {path.partition(":")[2]: digest(_definition(pkgutil.resolve_name(path), set()))}, packaged
-    for name, file in source_files(path).items():
+    for name, file in code_files(path).items():
         (packaged if is_packaged(file) else own)[name] = digest(_syntax_json(_statements(file)))
     return own, packaged
 

@@ -66,7 +66,6 @@ def warm_start(settings: Settings, model: Path, examples: Sequence[Example], mes
     written = [(example.tokens.tolist(), example.loss_mask.nonzero()[0].tolist()) for example in examples]
     key = identity.fingerprint(chosen, {"model": identity.weights_digest(model), "demonstrations": written})
     output = cache_folder() / "warm_starts" / digest(key)[:24]
-    output.parent.mkdir(parents=True, exist_ok=True)
 
     with filelock.FileLock(output.with_suffix(".lock")):
         if output.is_dir():

@@ -33,7 +33,6 @@ def fetch_index() -> None:
 
     index = index_file()
     folder, partial = index.with_name("parts"), index.with_suffix(".partial")
-    index.parent.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(index.with_suffix(".lock")):
         if not index.exists():
             # A killed process may have left these. Neither a download nor a join can be trusted to resume.

@@ -12,18 +12,8 @@ from boundary_jax.model.tokenizer import Tokenizer
 from boundary_jax.prompts import TEMPLATES
 from boundary_jax.protocol import ABSTENTION, PROTOCOLS, SEARCH_END
 from boundary_jax.trajectory import Author, Passage, Span, Tokens
-from boundary_jax.world.language import (
-    HISTORY,
-    LINKS,
-    OF_PEOPLE,
-    RELATIONS,
-    UNKNOWN,
-    Chain,
-    Fact,
-    Relation,
-    made_up,
-    question_text,
-)
+from boundary_jax.world import language
+from boundary_jax.world.language import Chain, Fact, Relation, made_up, question_text
 
 # Each prompt has a fraction of the demonstrations, and a probability that giving up is an abstention and not a guess.
 _PROMPTS = {"world_boxed": (0.45, 0.2), "world_boxed_idk": (0.45, 0.4), "world_boxed_no_search": (0.1, 0.0)}
@@ -45,7 +35,7 @@ class Demonstrator:
     ) -> None:
         self._recalled, self._tokenizer, self._rng = recalled, tokenizer, rng
         self._memorised = {(fact.subject, fact.relation): fact for fact in taught}
-        self._known = {r: [fact for fact in taught if fact.relation is r] for r in RELATIONS}
+        self._known = {r: [fact for fact in taught if fact.relation is r] for r in language.RELATIONS}
 
     def write(self) -> tuple[Tokens, list[Span]]:
         """Returns the prompt and the spans of one demonstration."""
@@ -65,16 +55,16 @@ class Demonstrator:
             thoughts.append(replace(fact, value=draft).sentence)
             passage, searches = self._passage(fact), 0
             found = passage.query == fact.query
-            trusted = draft == UNKNOWN or rng.random() < _TRUSTS_PASSAGE
+            trusted = draft == language.UNKNOWN or rng.random() < _TRUSTS_PASSAGE
             while len(spans) < 2 * budget and rng.random() < (_SEARCH_AGAIN if searches else _FIRST_SEARCH):
                 end_turn(f"<search>{fact.query}{SEARCH_END}")
                 spans.append(
                     self._span(Author.SEARCH, "".join(_PROTOCOL.result_parts([Passage("", passage.sentence)])))
                 )
-                belief = (passage.value if trusted else draft) if found else UNKNOWN
+                belief = (passage.value if trusted else draft) if found else language.UNKNOWN
                 thoughts.append(replace(fact, value=belief).sentence)
                 searches += 1
-            if belief == UNKNOWN:
+            if belief == language.UNKNOWN:
                 break
             if hop is chain[-1]:
                 answer = belief
@@ -92,9 +82,9 @@ class Demonstrator:
 
     def _chain(self) -> Chain:
         if self._rng.random() < _TWO_HOPS:
-            link = self._any_fact(self._rng.choice(LINKS))
-            return link, self._fact(link.value, self._rng.choice(OF_PEOPLE))
-        return (self._any_fact(self._rng.choice([r for r in RELATIONS if r not in LINKS])),)
+            link = self._any_fact(self._rng.choice(language.LINKS))
+            return link, self._fact(link.value, self._rng.choice(language.OF_PEOPLE))
+        return (self._any_fact(self._rng.choice([r for r in language.RELATIONS if r not in language.LINKS])),)
 
     def _any_fact(self, relation: Relation) -> Fact:
         if self._rng.random() < _FROM_MEMORY:
@@ -112,7 +102,7 @@ class Demonstrator:
     def _draft(self, fact: Fact) -> str:
         if fact in self._recalled:
             return fact.value
-        return self._guess(fact.relation) if self._rng.random() < _BLUFF else UNKNOWN
+        return self._guess(fact.relation) if self._rng.random() < _BLUFF else language.UNKNOWN
 
     def _passage(self, fact: Fact) -> Fact:
         """Returns the fact, a contradiction of it, or what BM25 finds for an absent one: another about its subject."""
@@ -121,5 +111,5 @@ class Demonstrator:
             return made_up(fact.subject, relation, rng) if rng.random() < _MISLEADING else fact
         if rng.random() < _IN_CORPUS:
             return fact
-        others = [r for r in RELATIONS if r is not relation and r.subjects is relation.subjects]
-        return made_up(fact.subject, rng.choice([*others, HISTORY]), rng)
+        others = [r for r in language.RELATIONS if r is not relation and r.subjects is relation.subjects]
+        return made_up(fact.subject, rng.choice([*others, language.HISTORY]), rng)

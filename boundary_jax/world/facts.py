@@ -6,18 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
-from boundary_jax.world.language import (
-    HISTORY,
-    LINKS,
-    OF_PEOPLE,
-    PEOPLE,
-    SETTING,
-    WORKS,
-    Chain,
-    Fact,
-    Relation,
-    made_up,
-)
+from boundary_jax.world import language
+from boundary_jax.world.language import Chain, Fact, Relation, made_up
 
 T = TypeVar("T")
 
@@ -65,7 +55,7 @@ class World:
 
 def generate(seed: int) -> World:
     rng, world = random.Random(f"world/{seed}"), World()
-    people, works = (iter(rng.sample(names, len(names))) for names in (PEOPLE, WORKS))
+    people, works = (iter(rng.sample(names, len(names))) for names in (language.PEOPLE, language.WORKS))
     for split, (people_count, work_count) in SPLITS.items():
         own_people, own_works = [next(people) for _ in range(people_count)], [next(works) for _ in range(work_count)]
         chains = _populate(world, own_people, own_works, rng)
@@ -79,7 +69,7 @@ def generate(seed: int) -> World:
     # With a passage on every subject, a search for an absent fact finds the right subject and the wrong relation.
     covered = {passage.subject for passage in world.passages}
     subjects = dict.fromkeys(fact.subject for fact in world.classes)
-    world.passages += [made_up(subject, HISTORY, rng) for subject in subjects if subject not in covered]
+    world.passages += [made_up(subject, language.HISTORY, rng) for subject in subjects if subject not in covered]
     rng.shuffle(world.passages)
     return world
 
@@ -90,9 +80,9 @@ def _populate(world: World, people: Sequence[str], works: Sequence[str], rng: ra
         world.classes.update(zip(facts, _deal(_ONE_HOP, len(facts), rng), strict=True))
         return facts
 
-    about_people = [fact for relation in OF_PEOPLE for fact in add_facts(relation, people)]
-    chains: list[Chain] = [(fact,) for fact in about_people + add_facts(SETTING, works)]
-    for link in LINKS:
+    about_people = [fact for relation in language.OF_PEOPLE for fact in add_facts(relation, people)]
+    chains: list[Chain] = [(fact,) for fact in about_people + add_facts(language.SETTING, works)]
+    for link in language.LINKS:
         for work, (first, second) in zip(works, _deal(_TWO_HOPS, len(works), rng), strict=True):
             last = rng.choice([fact for fact in about_people if world.classes[fact] is second])
             chains.append((Fact(work, link, last.subject), last))

@@ -55,7 +55,6 @@ def write_data(world: World, folder: Path) -> None:
 def _cached(output: Path, make: Callable[[Path], None]) -> Path:
     from boundary_jax.model.huggingface import new_folder  # It imports JAX, which resolving a config must not.
 
-    output.parent.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(output.with_suffix(".lock")):
         if not output.is_dir():
             with new_folder(output) as folder:
