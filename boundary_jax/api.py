@@ -12,12 +12,12 @@ from ml_collections import ConfigDict
 from boundary_jax.config import load_config, with_overrides
 from boundary_jax.engines.engine import GREEDY, Sampling
 from boundary_jax.errors import InputError
+from boundary_jax.retrieval.client import RetriedTool
 from boundary_jax.retrieval.retriever import CachedRetriever, Retriever
-from boundary_jax.retrieval.tool import RetriedTool
 from boundary_jax.rollout.agent import Agent
 from boundary_jax.rollout.episode import Task
 from boundary_jax.runs import train as training
-from boundary_jax.runs.folder import RunFolder
+from boundary_jax.runs.folder import RunFolder, run_with_weights
 from boundary_jax.runs.policy import load_agent
 from boundary_jax.runs.settings import for_reading, resolve
 from boundary_jax.trajectory import SEARCH, Passage, Question, Search, Trajectory
@@ -77,7 +77,7 @@ def load(
     retriever: Retriever | None = None,
 ) -> SearchAgent:
     """Loads the agent of a run's folder or an export. `overrides` are config fields, as in {"retrieval.index": ...}."""
-    run = RunFolder(path) if RunFolder(path).start.is_dir() else None
+    run = run_with_weights(path)
     if not (run or (Path(path).expanduser() / "agent.json").is_file()):
         raise InputError(f"{path} is neither a run's folder with weights nor an export")
     if step is not None and not run:

@@ -81,14 +81,8 @@ def _run_file(path: str) -> dict[str, Any]:
 
 def restore_config(saved: Mapping[str, Any]) -> ConfigDict:
     """Rebuilds a config that was saved through `to_dict()` and JSON. Fields added since take their defaults."""
-
-    def with_tuples(value: Any) -> Any:
-        if isinstance(value, Mapping):
-            return {key: with_tuples(item) for key, item in value.items()}
-        return tuple(value) if isinstance(value, list) else value
-
     config = base.defaults()
-    config.update(with_tuples(saved))
+    config.update(_map_leaves(lambda value: value, saved))
     return config.lock()
 
 
@@ -135,15 +129,14 @@ def check_trainable(config: ConfigDict) -> None:
 
 def shareable(config: ConfigDict) -> ConfigDict:
     """Returns a copy to save or show, in which no URL holds an API key."""
+    return restore_config(_map_leaves(lambda value: hide_keys(value) if is_url(value) else value, config.to_dict()))
 
-    def hidden(value: Any) -> Any:
-        if isinstance(value, Mapping):
-            return {key: hidden(item) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return tuple(map(hidden, value))
-        return hide_keys(value) if is_url(value) else value
 
-    return restore_config(hidden(config.to_dict()))
+def _map_leaves(change: Callable[[Any], Any], value: Any) -> Any:
+    """Applies `change` inside nested mappings and lists. Lists become tuples, which is what a config holds."""
+    if isinstance(value, Mapping):
+        return {key: _map_leaves(change, item) for key, item in value.items()}
+    return tuple(_map_leaves(change, item) for item in value) if isinstance(value, list | tuple) else change(value)
 
 
 def imported(field: str, path: str) -> Any:

@@ -81,14 +81,11 @@ class TagProtocol(abc.ABC):
     result_tag: str
     result_margins: tuple[str, str]  # This whitespace goes before and after a result block.
     hint: str | None  # It follows a turn with no action. Without a hint, such a turn ends the rollout.
+    grades_first_answer: bool  # Of several answer blocks, either the first or the last is graded.
 
     @abc.abstractmethod
     def write_answer(self, answer: str) -> str:
         """Returns the answer block that gives this answer."""
-
-    @abc.abstractmethod
-    def _answer_block(self, text: str) -> str | None:
-        """Returns the content of the answer block that is graded."""
 
     @abc.abstractmethod
     def _extract(self, block: str) -> str | None:
@@ -118,7 +115,7 @@ class TagProtocol(abc.ABC):
         # The policy may carry on from think tags that its chat template wrote, or start afresh.
         opening = "".join(span.text for span in spans if span.author is Author.TEMPLATE)
         well_formed = self._well_formed(turns) or self._well_formed([opening + turns[0], *turns[1:]])
-        block = self._answer_block("".join(turns))
+        block = (first_block if self.grades_first_answer else last_block)("".join(turns), "answer")
         answer = None if block is None else self._extract(block)
         return Outcome(
             answer=answer,
@@ -151,13 +148,11 @@ class Boxed(TagProtocol):
     result_tag = "result"
     result_margins = (" ", "")
     hint = None
+    grades_first_answer = True
 
     def write_answer(self, answer: str) -> str:
         # With the spaces, the answer has the tokens that it had in the passage, and is easier to copy.
         return f"<answer>\\boxed{{ {answer} }}{ANSWER_END}"
-
-    def _answer_block(self, text: str) -> str | None:
-        return first_block(text, "answer")
 
     def _extract(self, block: str) -> str | None:
         box = last_box(block)
@@ -182,12 +177,10 @@ class Plain(TagProtocol):
         "\nThat turn had no action. Put a query between <search> and </search>, "
         "or the answer between <answer> and </answer>.\n"
     )
+    grades_first_answer = False
 
     def write_answer(self, answer: str) -> str:
         return f"<answer> {answer} {ANSWER_END}"
-
-    def _answer_block(self, text: str) -> str | None:
-        return last_block(text, "answer")
 
     def _extract(self, block: str) -> str | None:
         return block.strip()

@@ -60,12 +60,8 @@ def parse_url(url: str, usage: str, may_have_query: bool = False) -> urllib3.uti
         address = urllib3.util.parse_url(url)
     except ValueError:
         raise InputError(usage) from None
-    if (
-        address.scheme not in ("http", "https")
-        or not address.host
-        or address.auth
-        or bool(address.query) > may_have_query
-    ):
+    is_http = address.scheme in ("http", "https") and address.host
+    if not is_http or address.auth or (address.query and not may_have_query):
         raise InputError(usage)
     return address
 
@@ -93,9 +89,8 @@ class Endpoint:
             asked = reply.headers.get("Retry-After", "")
             raise Unavailable(said.strip(), float(asked) if asked.isdecimal() else 0)
         if reply.status != 200:
-            advice = f". Set ${self._key_variable} to its API key" * bool(
-                self._key_variable and reply.status in (401, 403)
-            )
+            needs_key = self._key_variable and reply.status in (401, 403)
+            advice = f". Set ${self._key_variable} to its API key" if needs_key else ""
             raise Refused(f"{self.name} refused a request, with {said.strip()}{advice}")
         try:
             return reply.json() if reply.data else None
