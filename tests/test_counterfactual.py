@@ -161,7 +161,10 @@ def test_a_thought_that_never_ends_is_a_wrong_answer_and_no_decision(qwen3):
 def test_earnings_choices_and_span_advantages_worked_by_hand(qwen3):
     _, played = decide(qwen3, Scripted([ANSWER] * 3), turns("blue", "green", "red"), turns("red", "blue", "blue"))
     method = Counterfactual(wrong_cost=2, search_cost=0.25, decision_weight=0.5)
-    (signal,) = method.signal([Group(0, QUESTION, True, tuple(played))], {}, random.Random())
+    sampled = tuple(replace(rollout, greedy=False) for rollout in played)
+    groups = [Group(0, QUESTION, "search", paths) for paths in (sampled, tuple(played))]
+    signal, greedy = method.signal(groups, {}, random.Random())
+    assert (greedy.choices, greedy.span_advantages) == (signal.choices, {})
     assert signal.rewards == [-2, 1]
     assert [(choice.action, choice.earned.get(SEARCH)) for choice in signal.choices] == [
         *[(SEARCH, 0.5), (SEARCH, 0.75), (ANSWER, None)],
@@ -208,7 +211,7 @@ def test_the_gradient_with_branches_equals_the_plain_reference(project, unbroken
                 signal.span_advantages.get(span, 0) * logprob(rollout.prompt, path[:place], span.tokens)
                 for path, first in own
                 for place, span in enumerate(path)
-                if place >= first and span.logprobs
+                if place >= first and span.logprobs and not rollout.greedy
             ]
         for choice in signal.choices:
             rollout = group.trajectories[choice.rollout]
@@ -229,7 +232,7 @@ def test_every_field_has_an_effect(project, unbroken):
         return second.groups, second.signals
 
     others = {"group_size": 1, "wrong_cost": 3.0, "search_cost": 0.5, "explore": 1.0, "decision_weight": 0.0}
-    others |= {"span_weight": 0.0, "signals": ("probability",), "window": 4}
+    others |= {"span_weight": 0.0, "signals": ("probability",), "window": 4, "greedy_share": 0.0}
     usual = behaviour(Counterfactual())
     assert usual == behaviour(Counterfactual())
     for field in fields(Counterfactual):

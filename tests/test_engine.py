@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-from boundary_jax.engines import jax_engine
+from boundary_jax.engines import cached_model, jax_engine
 from boundary_jax.engines.cached_model import CachedModel
 from boundary_jax.engines.engine import GREEDY, Finish, Request, Sampling
 from boundary_jax.engines.jax_engine import JaxEngine
@@ -220,3 +220,18 @@ def test_draws_follow_the_distribution_that_transformers_defines(sampling):
     assert expected[tokens].min() > 0
     np.testing.assert_allclose(np.bincount(tokens, minlength=47) / draws, expected, atol=0.01)
     np.testing.assert_allclose(logprobs, untruncated[tokens], atol=1e-5)
+
+
+@pytest.mark.parametrize("wide_block", [32, 1024])
+def test_an_accelerators_static_loop_draws_the_same_tokens(qwen3, monkeypatch, wide_block):
+    prompts = [random_tokens(length, length) for length in (1, 20, 31, 64, 150)]
+    monkeypatch.setattr(cached_model, "has_static_loops", lambda _: False)
+    expected = generate(make_engine(qwen3, concurrency=2), prompts, sampling=Sampling(0.8))
+    monkeypatch.setattr(cached_model, "has_static_loops", lambda _: True)
+    monkeypatch.setattr(cached_model, "WIDE_BLOCK", wide_block)
+    cached_model.decode_programs.cache_clear()
+    found = generate(make_engine(qwen3, concurrency=2), prompts, sampling=Sampling(0.8))
+    cached_model.decode_programs.cache_clear()
+    for completion, reference in zip(found, expected, strict=True):
+        assert completion.tokens == reference.tokens
+        np.testing.assert_allclose(completion.logprobs, reference.logprobs, atol=1e-5)

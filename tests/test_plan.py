@@ -89,7 +89,7 @@ def test_the_decode_step_lowers_for_a_tpu():
     size = (rows * context + 1, shape.kv_heads, shape.head_size)
     pool = jax.ShapeDtypeStruct(size, jnp.uint16, sharding=pool_sharding(mesh, size))
     chunks = Chunks(*(np.zeros((rows, width), np.int32) for width in (1, 1, 1, context)))
-    programs, hidden = decode_programs(spec, pool.sharding), np.zeros((rows, 1, shape.width), np.float32)
+    programs, hidden = decode_programs(spec, pool.sharding, True), np.zeros((rows, 1, shape.width), np.float32)
     steps = [
         programs.embed.trace(head, chunks),
         programs.run_layer.trace(layer, (pool, pool), hidden, chunks),

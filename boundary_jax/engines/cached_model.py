@@ -1,4 +1,4 @@
-"""The decoder run against a pool of cached keys and values."""
+"""This module runs the decoder against a pool of cached keys and values."""
 
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import NamedSharding
+from jax.sharding import Mesh, NamedSharding
 from jaxtyping import Array, Float, Int, UInt
 
 from boundary_jax.model.attention import MASKED
@@ -14,7 +14,8 @@ from boundary_jax.model.decoder import Hidden, KeysOrValues, Layer, ModelSpec, Q
 from boundary_jax.model.sharding import engine_mesh, engine_sharding, pool_sharding, replicated
 from boundary_jax.model.weights import LAYERS, Weights, bind, compute_dtype, is_adapter, merged_weight, without_lora
 
-BLOCK = 64  # Attention reads the cache this many positions at a time.
+# Attention reads the cache this many positions at a time, on a CPU and on an accelerator.
+BLOCK, WIDE_BLOCK = 64, 1024
 
 # Pools hold the bits of their floats, so that no backend emulates bfloat16 to write or gather slots.
 Pool = UInt[Array, "N K H"]
@@ -37,13 +38,18 @@ class Programs(NamedTuple):
     logits: Any
 
 
+def has_static_loops(mesh: Mesh) -> bool:
+    """An accelerator waits for the host at each turn of a loop of unknown length, which costs a CPU nothing."""
+    return mesh.devices.flat[0].platform != "cpu"
+
+
 @cache
-def decode_programs(spec: ModelSpec, pools: NamedSharding) -> Programs:
-    """Jitted, for the pools' mesh. Only the weights and the pools are split: what passes between programs is small."""
+def decode_programs(spec: ModelSpec, pools: NamedSharding, static: bool) -> Programs:
+    """Returns the jitted programs. Only the weights and the pools are sharded, since all else is small."""
     whole = replicated(pools.mesh)
     return Programs(
         jax.jit(_embed, out_shardings=whole),
-        jax.jit(partial(_run_layer, spec), donate_argnums=1, out_shardings=(whole, pools)),
+        jax.jit(partial(_run_layer, spec, static), donate_argnums=1, out_shardings=(whole, pools)),
         jax.jit(partial(_logits, spec.architecture.norm_epsilon), out_shardings=whole),
     )
 
@@ -67,8 +73,8 @@ class CachedModel:
         self._layers, self._outer = [], {}  # Frees the last copy before the next is made.
         shape = self._spec.architecture
         mesh = engine_mesh(weights["embed_tokens.weight"].sharding.device_set, shape.kv_heads)
-        self._pool_sharding = pool_sharding(mesh, self._pool_shape)
-        self._programs = decode_programs(without_lora(self._spec), self._pool_sharding)
+        self._pool_sharding, self._static = pool_sharding(mesh, self._pool_shape), has_static_loops(mesh)
+        self._programs = decode_programs(without_lora(self._spec), self._pool_sharding, self._static)
         if self._pools and self._pools[0][0].sharding.device_set != self._pool_sharding.device_set:
             self._pools = []
 
@@ -85,6 +91,8 @@ class CachedModel:
         if not self._pools:
             new_pool = partial(jnp.zeros, self._pool_shape, self._pool_dtype, device=self._pool_sharding)
             self._pools = [(new_pool(), new_pool()) for _ in self._layers]
+        if self._static:
+            chunks = _bucketed(chunks)
         hidden, chunks = self._programs.embed(self._outer["embed_tokens.weight"], chunks)
         for index, layer in enumerate(self._layers):
             hidden, self._pools[index] = self._programs.run_layer(layer, self._pools[index], hidden, chunks)
@@ -95,9 +103,18 @@ class CachedModel:
         return self._programs.logits(self._outer["norm.weight"], head, hidden)
 
 
+def _bucketed(chunks: Chunks) -> Chunks:
+    """Cuts or pads the contexts to a power of two of wide blocks, so that few shapes are compiled."""
+    if chunks.contexts.shape[1] <= WIDE_BLOCK:
+        return chunks
+    width = WIDE_BLOCK << int(chunks.positions.max() // WIDE_BLOCK).bit_length()
+    contexts = chunks.contexts[:, :width]
+    return chunks._replace(contexts=np.pad(contexts, ((0, 0), (0, width - contexts.shape[1]))))
+
+
 @partial(jax.jit, static_argnames="spec")
 def _merged_copy(spec: ModelSpec, weights: Weights, layer: int | None) -> Weights:
-    """Of one layer, if they are stacked. Merging a whole stack would take several float32 copies of it."""
+    """Copies one layer, if the weights are stacked. Merging a whole stack would take several float32 copies of it."""
     if layer is not None:
         weights = {name: weight[layer] for name, weight in weights.items()}
     names = [name for name in weights if not is_adapter(name)]
@@ -118,12 +135,12 @@ def _logits(
 
 
 def _run_layer(
-    spec: ModelSpec, weights: Weights, pools: tuple[Pool, Pool], hidden: Hidden, chunks: Chunks
+    spec: ModelSpec, static: bool, weights: Weights, pools: tuple[Pool, Pool], hidden: Hidden, chunks: Chunks
 ) -> tuple[Hidden, tuple[Pool, Pool]]:
     def attend(queries: Queries, keys: KeysOrValues, values: KeysOrValues) -> Queries:
         nonlocal pools
         pools = (_write(pools[0], chunks.slots, keys), _write(pools[1], chunks.slots, values))
-        return _cached_attention(queries, pools, chunks)
+        return _cached_attention(queries, pools, chunks, static)
 
     hidden = bind(Layer, spec, weights)(hidden, rotation_at(jnp.asarray(chunks.positions), spec.architecture), attend)
     return hidden, pools
@@ -139,25 +156,28 @@ def _read(pool: Pool, slots: Int[Array, "B S"]) -> Float[Array, "B K S H"]:
     return jax.lax.bitcast_convert_type(bits, _FLOAT_OF[pool.dtype.name])
 
 
-def _cached_attention(queries: Queries, pools: tuple[Pool, Pool], chunks: Chunks) -> Queries:
-    """A running softmax over blocks of the context, which stops at the longest live one."""
+def _cached_attention(queries: Queries, pools: tuple[Pool, Pool], chunks: Chunks, static: bool) -> Queries:
+    """Runs an online softmax over blocks of the contexts: all of them if `static`, and else up to the longest."""
+    width = chunks.contexts.shape[1]
+    size = min(width, WIDE_BLOCK) if static else BLOCK
+    blocks = width // size if static else chunks.positions.max() // size + 1
     rows, length, kv_heads, group, head_size = queries.shape
     folded = jnp.swapaxes(queries, 1, 2).reshape(rows, kv_heads, length * group, head_size)
-    places = jnp.repeat(chunks.positions, group, axis=1)[:, None, :, None]
+    positions = jnp.repeat(chunks.positions, group, axis=1)[:, None, :, None]
 
     def add_block(block: Array, running: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         peak, total, mixed = running
-        slots = jax.lax.dynamic_slice_in_dim(chunks.contexts, block * BLOCK, BLOCK, axis=1)
+        slots = jax.lax.dynamic_slice_in_dim(chunks.contexts, block * size, size, axis=1)
         keys, values = (_read(pool, slots).astype(queries.dtype) for pool in pools)
         scores = jnp.einsum("bkqh,bksh->bkqs", folded, keys, preferred_element_type=jnp.float32)
-        scores = jnp.where(block * BLOCK + jnp.arange(BLOCK) <= places, scores, MASKED)
+        scores = jnp.where(block * size + jnp.arange(size) <= positions, scores, MASKED)
         new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
-        shares, fade = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
-        added = jnp.einsum("bkqs,bksh->bkqh", shares.astype(values.dtype), values, preferred_element_type=jnp.float32)
-        return new_peak, total * fade + shares.sum(-1, keepdims=True), mixed * fade + added
+        probs, fade = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
+        added = jnp.einsum("bkqs,bksh->bkqh", probs.astype(values.dtype), values, preferred_element_type=jnp.float32)
+        return new_peak, total * fade + probs.sum(-1, keepdims=True), mixed * fade + added
 
     column = jnp.zeros((*folded.shape[:-1], 1))
     start = (column + MASKED, column, jnp.zeros(folded.shape))
-    _, total, mixed = jax.lax.fori_loop(0, chunks.positions.max() // BLOCK + 1, add_block, start)
+    _, total, mixed = jax.lax.fori_loop(0, blocks, add_block, start)
     mixed = (mixed / total).astype(queries.dtype).reshape(rows, kv_heads, length, group, head_size)
     return jnp.swapaxes(mixed, 1, 2)

@@ -1,4 +1,4 @@
-"""The embedded engine: continuous batching over a prefix cache, in the trainer's process.
+"""This engine does continuous batching over a prefix cache, in the trainer's process.
 
 What runs together depends only on the order of the requests, never on the clock, so a run repeats exactly.
 """
@@ -53,7 +53,7 @@ class JaxEngine:
         self._context = -(-context // BLOCK) * BLOCK
         # Short chunks waste less on padding; long ones read a long context less often.
         self._chunk_length = 16 if context <= 2048 else 64
-        self._decode_rows = sorted({max(1, concurrency * share // 16) for share in (1, 2, 4, 8, 12, 16)})
+        self._decode_rows = sorted({max(1, concurrency * sixteenths // 16) for sixteenths in (1, 2, 4, 8, 12, 16)})
         self._slots = concurrency * context + 1
         self._model = CachedModel(spec, self._slots, cache_dtype)
         self._version = 0
@@ -132,7 +132,7 @@ class JaxEngine:
         return batch
 
     def _lay_out_last(self, sequences: Collection[_Sequence], rows: int) -> Chunks:
-        """As `_lay_out` would for each one's last token, without its loop over rows."""
+        """Does what `_lay_out` would for each sequence's last token, without its loop over rows."""
         columns, contexts = np.zeros((3, rows, 1), np.int32), np.zeros((rows, self._context), np.int32)
         columns[:, : len(sequences), 0] = list(
             zip(*[(s.tokens[-1], len(s.tokens) - 1, s.last_slot) for s in sequences], strict=True)

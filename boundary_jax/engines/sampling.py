@@ -1,4 +1,4 @@
-"""From logits to tokens."""
+"""These functions turn logits into tokens."""
 
 from functools import partial
 
@@ -8,7 +8,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from boundary_jax.engines.engine import Sampling
 
-_BLOCK = 128  # Divides the usual vocabularies, which then need no padding.
+_BLOCK = 128  # It divides the usual vocabularies, which then need no padding.
 
 
 @partial(jax.jit, static_argnames="sampling")
@@ -53,12 +53,12 @@ def _scale(logits: Float[Array, "B V"], seen: Bool[Array, "B V"] | None, samplin
 
 
 def _truncate(logits: Float[Array, "B V"], sampling: Sampling) -> Float[Array, "B V"]:
-    """Top-k, then top-p over what is left, as transformers does."""
+    """Applies top-k, then top-p over what is left, as transformers does."""
     if not sampling.top_k and sampling.top_p == 1:
         return logits
     best, _ = jax.lax.top_k(logits, min(sampling.top_k or logits.shape[-1], logits.shape[-1]))
-    shares = jax.nn.softmax(best)
-    kept = jnp.cumsum(shares, axis=-1) - shares < sampling.top_p
+    probs = jax.nn.softmax(best)
+    kept = jnp.cumsum(probs, axis=-1) - probs < sampling.top_p
     lowest = jnp.where(kept, best, jnp.inf).min(-1, keepdims=True)
     return jnp.where(logits >= lowest, logits, -jnp.inf)
 
@@ -72,7 +72,7 @@ def _draw(logits: Float[Array, "B V"], rows: Int[Array, " R"], uniforms: Float[A
 
 
 def _invert(masses: Float[Array, "R options"], uniforms: Float[Array, " R"]) -> Int[Array, " R"]:
-    """The last option with any mass whose interval starts at or below the uniform."""
+    """Returns the last option with any mass whose interval starts at or below the uniform."""
     ends = jnp.cumsum(masses, axis=-1)
     reached = (ends - masses <= uniforms[:, None] * ends[:, -1:]) & (masses > 0)
     first = jnp.argmax(masses > 0, axis=-1, keepdims=True)
