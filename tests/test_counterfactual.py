@@ -71,6 +71,13 @@ def test_a_search_that_was_played_by_chance_stands_for_those_that_were_not():
     assert values[SEARCH] == pytest.approx(values[ANSWER] - 0.1, abs=0.01)
 
 
+def test_the_critic_fits_paths_that_all_broke_off_after_their_search():
+    played = [[Record(features(0), True, 1.0), Record((), False, 0.0)]] * 400
+    confidence, values = Critic(played, 1.0, 0.1, SIGNALS).estimate(features(0), 0)
+    assert confidence > 0.98
+    assert values[SEARCH] == pytest.approx(-1.1, abs=0.05)
+
+
 class Drafting(ScriptedEngine):
     """Each turn has a thought, a drafted answer and a query."""
 

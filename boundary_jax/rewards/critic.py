@@ -117,7 +117,8 @@ class Critic:
                 terms = self._gain_terms(inputs, confidence)[played]
                 self._gain[depth] = _fit_linear(terms, (earned[here] - stopped)[played], onward)
             expected = self._values(inputs, depth)[1]
-            searches = (expected.argmax(1) == Action.SEARCH) & [paths[n][depth].search_chance > 0 for n in here]
+            chances = np.array([paths[n][depth].search_chance for n in here])
+            searches = (expected.argmax(1) == Action.SEARCH) & (chances > 0)
             searched = np.where(played, earned[here] - search_cost, expected[:, Action.SEARCH])
             earned[here] = np.where(searches, searched, stopped)
 
