@@ -186,6 +186,9 @@ def print_skipping(seeds: Sequence[pd.DataFrame], kind_of: Callable[[str], str])
     for counts in (np.ones(size), *rng.multinomial(size, np.full(size, 1 / size), RESAMPLES // 4)):
         weighted = rows.assign(n=counts[question], recalled=rows.recalled * counts[question])
         sums = weighted.groupby(["kind", "skipped"])[["n", "recalled"]].sum().query("n > 0").unstack().dropna()
+        if sums.n.shape[1] < 2 or sums.empty:
+            print("Too few questions were skipped, or too few searched, to compare the two.")
+            return
         weight = 1 / (1 / sums.n).sum(axis=1)
         found.append(100 * weight @ (sums.recalled / sums.n) / weight.sum())
     searched, skipped = np.transpose(found)
