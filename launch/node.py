@@ -51,8 +51,8 @@ def _parse() -> tuple[argparse.Namespace, list[str]]:
         parser.add_argument(switch, action="store_true")
     for name in ("--workdir", "--device", "--engine", "--venv", "--sglang_venv"):
         parser.add_argument(name, required=True)
-    numbers = {"--server_tp": SERVER_GPUS, "--restarts": 3, "--port": 30000, "--wait": 1800, "--node": 0}
-    for name, default in numbers.items():
+    numbers = {"--server_tp": SERVER_GPUS, "--restarts": 3, "--port": 30000, "--wait": 1800, "--grace": 600}
+    for name, default in (numbers | {"--node": 0}).items():
         parser.add_argument(name, type=int, default=default)
     parser.add_argument("--layout", choices=SHARES, default="shared")
     parser.add_argument("--trainer_share", type=float)
@@ -99,7 +99,7 @@ def _launch(commands: Commands, options: argparse.Namespace) -> int:
             if commands.weights:
                 preflight.check_weights_folder(commands.weights.parent, prepared["parameters"], commands.dtype)
         _start_services(supervisor, commands, options, prepared["model"])
-        return supervisor.run(Process("the trainer", commands.trainer))
+        return supervisor.run(Process("the trainer", commands.trainer), options.grace)
 
 
 def _claim(commands: Commands, node: int, folders: ExitStack) -> None:

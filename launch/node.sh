@@ -16,6 +16,7 @@
 #   --restarts=N           How often each server is started again after a crash. Default: 3
 #   --port=N               The first of a row of ports. Default: 30000
 #   --wait=SECONDS         For the retriever or a server to start. Default: 1800
+#   --grace=SECONDS        For the trainer to finish its step and save, after a signal. Default: 600
 #   --nopreflight          Skip the checks of driver, glibc, disk and shared memory
 #   --hosts=A,B --node=I   One node of several, counted from 0. slurm.sh passes these
 #

@@ -18,7 +18,7 @@ from boundary_jax.urls import hide_keys_in
 
 _SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
 _POLL_SECONDS = 0.1
-_GRACE_SECONDS = 15  # Slurm allows 30 between its own SIGTERM and SIGKILL.
+_GRACE_SECONDS = 15  # For a process that has nothing to save.
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _prctl = ctypes.CDLL(None).prctl
 
@@ -122,14 +122,26 @@ class Supervisor:
             if time.monotonic() > deadline:
                 raise OSError(f"{what} was not ready after {seconds:g} s; see the logs, or raise --wait")
 
-    def run(self, main: Process) -> int:
-        """Its status. It outlives a server that stays down, since the trainer then saves before it stops."""
+    def run(self, main: Process, grace: float = 0) -> int:
+        """Returns its status. It outlives a server that stays down, since the trainer then saves before it stops.
+
+        On a signal it has `grace` seconds to finish its step and save, with the servers up. A second one ends that.
+        """
         self.start(main)
-        while not main.has_ended():
-            self._pause()
-            for process in self._running():
-                if process is not main and process.has_ended():
-                    self._restart(process)
+        try:
+            while not main.has_ended():
+                self._pause()
+                for process in self._running():
+                    if process is not main and process.has_ended():
+                        self._restart(process)
+        except Interrupted:
+            if grace and main.child:
+                log.info("Waiting up to %g s for %s to save. Interrupt again to stop now.", grace, main.name)
+                os.kill(main.child.pid, signal.SIGTERM)
+                deadline = time.monotonic() + grace
+                while not (main.has_ended() or self._signals[1:]) and time.monotonic() < deadline:
+                    time.sleep(_POLL_SECONDS)
+            raise
         return main.kill()
 
     def _restart(self, process: Process) -> None:

@@ -21,7 +21,7 @@ KEY = "a-secret-*-key"
 
 # boundary-jax and SGLang. Each leaves a child that ignores SIGTERM, and ends when the test writes it a status.
 STAND_IN = """
-import json, os, pathlib, socket, subprocess, sys, time
+import json, os, pathlib, signal, socket, subprocess, sys, time
 home, role = pathlib.Path(os.environ["STAND_INS"]), sys.argv[1] if sys.argv[1][0] != "-" else "server"
 flags = dict(word.split("=", 1) for word in sys.argv if word.startswith("--") and "=" in word)
 child = subprocess.Popen(["sh", "-c", "trap '' TERM; exec sleep 100"], stdout=-3, stderr=-3)
@@ -30,6 +30,8 @@ if role == "prepare":
     pathlib.Path(flags["--output"]).write_text(json.dumps(sizes))
 if role == "train" and flags.get("--process", "0") == "0":
     pathlib.Path(flags["--config.rollout.weights_folder"], "left behind").mkdir()
+if role == os.environ.get("SAVING"):
+    signal.signal(signal.SIGTERM, lambda *_: (home / "saving").touch())
 given = {"argv": sys.argv, "flags": flags, "query": os.environ.get("RETRIEVAL_QUERY")}
 with (home / "started").open("a") as file:
     print(json.dumps({"role": role, "pids": [os.getpid(), child.pid]} | given), file=file)
@@ -191,6 +193,22 @@ def test_a_signal_ends_what_it_started_and_nothing_else(node, number):
     assert status == 128 + number and survived
 
 
+@pytest.mark.parametrize("impatient", [False, True])
+def test_after_a_signal_the_servers_stay_up_while_the_trainer_saves(node, impatient):
+    node.start(SAVING="train")
+    node.await_start("train")
+    node.process.terminate()
+    eventually((node.home / "saving").exists)
+    time.sleep(0.5)
+    socket.create_connection(("127.0.0.1", node.port + 2)).close()
+    assert node.process.poll() is None
+    if impatient:
+        node.process.terminate()
+    else:
+        node.end_trainer(130)
+    assert node.finish() == 128 + signal.SIGTERM
+
+
 @pytest.mark.parametrize(
     ("environment", "status", "cause"),
     [
@@ -334,14 +352,15 @@ def test_slurm_prepares_before_it_submits(node):
 
 
 @pytest.mark.parametrize(("restarts", "requeued"), [("0", True), ("20", False)])
-def test_the_slurm_job_requeues_itself_near_its_time_limit(node, restarts, requeued):
+def test_the_slurm_job_saves_and_then_requeues_itself_near_its_time_limit(node, restarts, requeued):
     script(node.home / "bin/scontrol", '[ "$1" = show ] && printf "a\\nb\\n" || echo "$@"')
-    script(node.home / "bin/srun", 'while [[ $1 = --* ]]; do shift; done; SLURM_PROCID=1 exec "$@"')
-    task = 'printf "%s\\n" "$@" "${#SGLANG_API_KEY} $HF_HUB_OFFLINE"; kill -USR1 $PPID; sleep 0.5; exit 9'
+    script(node.home / "bin/srun", 'while [[ $1 = --* ]]; do shift; done; SLURM_PROCID=0 exec "$@"')
+    task = 'printf "%s\\n" "$@" "${#SGLANG_API_KEY} $HF_HUB_OFFLINE"; '
+    task += 'trap "sleep 0.5; echo saved; exit 9" TERM; kill -USR1 $PPID; for _ in {1..100}; do sleep 0.1; done'
     script(node.home / "node.sh", task)
     slurm = {"SLURM_JOB_ID": "42", "SLURM_JOB_NODELIST": "[a-b]", "SLURM_RESTART_COUNT": restarts}
     done = node.run("slurm_job.sh", node.home, "--workdir=a $b", **slurm)
-    expected = ["--workdir=a $b", "--hosts=a,b", "--node=1", "48 1", *["requeue 42"] * requeued]
+    expected = ["--workdir=a $b", "--hosts=a,b", "--node=0", "48 1", "saved", *["requeue 42"] * requeued]
     assert (done.returncode, done.stdout.splitlines()) == (9, expected)
 
 

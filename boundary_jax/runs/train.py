@@ -28,7 +28,8 @@ def train(config: ConfigDict, workdir: str | Path) -> RunFolder:
     """Trains until the steps or the token budget are used, from the folder's latest checkpoint if it has one."""
     run = RunFolder(workdir)
     if jax.process_index() != 0:
-        follow(run)
+        with uninterrupted():  # Process 0 says when to stop, since its checkpoint needs every host.
+            follow(run)
         return run
     with Hosts() as hosts, ThreadPool(1) as background:
         settings = resolve(config, run if run.has_begun() else None)
@@ -81,8 +82,7 @@ def _run_steps(experiment: Experiment, background: ThreadPool) -> None:
                 with uninterrupted():
                     learner.save(*trained, progress.best_step())
     except BaseException as error:  # A user's method or tool may raise anything.
-        # A signal ends the other hosts too, and a checkpoint needs them all.
-        if trained and learner.hosts.in_sync and (jax.process_count() == 1 or not isinstance(error, KeyboardInterrupt)):
+        if trained and learner.hosts.in_sync:
             learner.save(*trained, progress.best_step())
             log.warning("Stopping. The same command resumes after step %d.", trained[0])
         raise
