@@ -3,11 +3,16 @@ import os
 from pathlib import Path
 
 import jax
+import jaxtyping
 import pytest
 import tenacity
 
 import boundary_jax
-from tests import quick, tiny
+from tests import shapes
+
+jaxtyping.install_import_hook(shapes.annotated_modules(), "tests.shapes.check")  # It must precede their import.
+
+from tests import quick, tiny  # noqa: E402
 
 jax.config.update("jax_num_cpu_devices", 4)
 

@@ -137,9 +137,9 @@ def test_a_step_of_two_updates_equals_adamw_on_the_reference(qwen3, monkeypatch)
 
 
 def test_the_clip_worked_by_hand():
-    ratio, advantage = jnp.array([0.5, 1.5, 0.5, 1.5, 9.0]), jnp.array([2.0, 2.0, -2.0, -2.0, -2.0])
+    ratio, advantage = jnp.array([[0.5, 1.5, 0.5, 1.5, 9.0]]), jnp.array([[2.0, 2.0, -2.0, -2.0, -2.0]])
     loss = clipped_surrogate(ratio, advantage, LossSettings(clip_low=0.2, clip_high=0.28, dual_clip=3.0))
-    np.testing.assert_allclose(loss, [-1.0, -2.56, 1.6, 3.0, 6.0], rtol=1e-6)
+    np.testing.assert_allclose(loss, [[-1.0, -2.56, 1.6, 3.0, 6.0]], rtol=1e-6)
 
 
 def test_pitfall_06_passages_have_no_loss_terms_and_unused_entries_change_nothing(qwen3):
@@ -152,7 +152,7 @@ def test_pitfall_06_passages_have_no_loss_terms_and_unused_entries_change_nothin
     assert sorted(rows.labels[0, rows.terms.prediction[used]]) == sorted(written)
 
     def evaluate(elsewhere):
-        logprob, entropy, old, start = (np.where(used, x, elsewhere) for x in (-6.0, 2.0, -6.1, -5.5))
+        logprob, entropy, old, start = (jnp.where(used, x, elsewhere) for x in (-6.0, 2.0, -6.1, -5.5))
         return jax.value_and_grad(policy_loss, has_aux=True)(logprob, entropy, old, start, rows.terms, EVERYTHING)
 
     for elsewhere in (-300.0, 300.0, np.nan):

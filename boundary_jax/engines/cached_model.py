@@ -129,7 +129,7 @@ def _run_layer(
     return hidden, pools
 
 
-def _write(pool: Pool, slots: Int[np.ndarray, "B T"], values: KeysOrValues) -> Pool:
+def _write(pool: Pool, slots: Int[Array | np.ndarray, "B T"], values: KeysOrValues) -> Pool:
     bits = jax.lax.bitcast_convert_type(values.astype(_FLOAT_OF[pool.dtype.name]), pool.dtype)
     return pool.at[slots].set(bits, mode="promise_in_bounds")
 

@@ -33,7 +33,7 @@ class Snapshot:
     folder: Path
     shapes: dict[str, tuple[int, ...]]
     probe: Tokens
-    logprobs: Float[np.ndarray, " T-1"]  # The trainer's, for the probe.
+    logprobs: Float[np.ndarray, " predictions"]  # The trainer's, for the probe.
     sample: Float[np.ndarray, "rows width"]  # Some weights as written, to tell how much a version changed.
 
     @property

@@ -12,7 +12,9 @@ from jaxtyping import Array, Bool, Float, Int
 from boundary_jax.model.matmul import KEPT, matmul, matmul_over_rows
 
 Folded = Float[Array, "B K queries H"]  # A group's query heads as more queries: one large product per key-value head.
+PerQuery = Float[Array, "B K queries _"]
 Keys = Float[Array, "B K S H"]
+Sums = tuple[Float[Array, "B K H S"], Float[Array, "B K H S"]]  # The backward pass adds up dk and dv, transposed.
 Ends = Int[Array, "B S"]
 
 MASKED = -1e30  # Finite, so that a fully masked block gives no NaN.
@@ -49,7 +51,7 @@ def _spans(length: int) -> Iterator[tuple[int, int]]:
     return ((start, min(start + span, length)) for start in range(0, length, span))
 
 
-def _in_blocks(step: Callable, carry: Any, start: int, stop: int, group: int, *folded: Folded) -> tuple[Any, Any]:
+def _in_blocks(step: Callable, carry: Any, start: int, stop: int, group: int, *folded: PerQuery) -> tuple[Any, Any]:
     """Runs `step(carry, places, *blocks)` over a span, a block at a time, and joins what it gives for each query."""
     places, folded = (
         jnp.repeat(jnp.arange(start, stop), group),
@@ -75,7 +77,7 @@ def _attend(queries: Folded, keys: Keys, values: Keys, ends: Ends) -> Folded:
 def _forward(queries: Folded, keys: Keys, values: Keys, ends: Ends) -> tuple[Folded, tuple[Array, ...]]:
     dtype, group = queries.dtype.name, queries.shape[2] // keys.shape[2]
 
-    def step(stop: int, _: None, places: Array, block: Folded) -> tuple[None, tuple[Folded, Folded]]:
+    def step(stop: int, _: None, places: Array, block: Folded) -> tuple[None, tuple[Folded, PerQuery]]:
         scores = matmul("bkqh,bksh->bkqs", dtype, block, keys[:, :, :stop])
         scores = jnp.where(_visible(ends[:, :stop], places), scores, MASKED)
         peak = scores.max(-1, keepdims=True)
@@ -95,7 +97,7 @@ def _backward(saved: tuple[Array, ...], cotangent: Folded) -> tuple[Folded, Keys
     dtype, (_, _, length, _) = queries.dtype.name, keys.shape
     baseline = jnp.sum(cotangent * mixed, -1, keepdims=True)
 
-    def step(stop: int, sums: tuple[Keys, Keys], places: Array, *blocks: Folded) -> tuple[tuple[Keys, Keys], Folded]:
+    def step(stop: int, sums: Sums, places: Array, *blocks: PerQuery) -> tuple[Sums, Folded]:
         block, pulled, normalizer, offset = blocks
         scores = matmul("bkqh,bksh->bkqs", dtype, block, keys[:, :, :stop])
         shares = jnp.exp(jnp.where(_visible(ends[:, :stop], places), scores - normalizer, MASKED))

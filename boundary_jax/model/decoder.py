@@ -74,7 +74,7 @@ class RmsNorm(nnx.Module):
         return x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + self.epsilon) * self.weight[...]
 
 
-Rotation = tuple[Float[Array, "B T 1 H/2"], Float[Array, "B T 1 H/2"]]
+Rotation = tuple[Float[Array, "B T 1 half_H"], Float[Array, "B T 1 half_H"]]
 
 
 def rotation_at(positions: Int[Array, "B T"], shape: Architecture) -> Rotation:

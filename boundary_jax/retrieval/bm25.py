@@ -125,7 +125,7 @@ def _runs(passages: Sequence[Passage], vocabulary: _Vocabulary, lengths: Int[np.
         yield np.array([pairs // _RUN_PASSAGES, pairs % _RUN_PASSAGES + first, counts], np.int32)
 
 
-def _merge(spill: BinaryIO, places: list[tuple[int, int]], bounds: Int[np.ndarray, " terms+1"]) -> Iterator[Run]:
+def _merge(spill: BinaryIO, places: list[tuple[int, int]], bounds: Int[np.ndarray, " bounds"]) -> Iterator[Run]:
     """All the runs as one, a range of terms at a time. `places` has each run's offset and size."""
     spill.flush()
     whole = np.asarray(np.memmap(spill, np.uint8, "r"))

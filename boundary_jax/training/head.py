@@ -4,7 +4,7 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, Real
 
 from boundary_jax.model.matmul import matmul, matmul_over_rows
 from boundary_jax.model.sharding import VOCABULARY_AXES, constrain_sharding
@@ -29,7 +29,7 @@ def chunked_scores(
     return _forward(chunk, temperature, hidden, head, labels, count)[0]
 
 
-def _take(array: Float[Array, "B T ..."], index: Array, chunk: int) -> Float[Array, "positions ..."]:
+def _take(array: Real[Array, "B T ..."], index: Array, chunk: int) -> Real[Array, "positions n"]:
     part = jax.lax.dynamic_slice_in_dim(array, index * chunk, chunk, axis=1)
     return constrain_sharding(part.reshape(len(array) * chunk, -1), "data", None)
 

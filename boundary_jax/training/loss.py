@@ -2,7 +2,6 @@
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from boundary_jax.training.packing import Terms
@@ -24,7 +23,7 @@ def clipped_surrogate(ratio: PerTerm, advantage: PerTerm, settings: LossSettings
     return loss
 
 
-def rollout_means(values: PerTerm, counted: Bool[np.ndarray, "B E"], units: Int[np.ndarray, "B E"]) -> PerTerm:
+def rollout_means(values: PerTerm, counted: Bool[Array, "B E"], units: Int[Array, "B E"]) -> PerTerm:
     """Each term gets the mean over its rollout, whose terms are neighbours in one row."""
     runs = jnp.cumsum(jnp.diff(units, prepend=units[:, :1]) != 0, axis=1)
     total = jax.vmap(lambda row, run: jax.ops.segment_sum(row, run, len(row), indices_are_sorted=True)[run])
@@ -48,7 +47,7 @@ def policy_loss(
     # Masking inputs, not results, keeps whatever padding holds out of the gradient.
     log_ratio = jnp.where(reinforced, logprob - old, 0)
     if settings.ratio == "sequence":
-        log_ratio = rollout_means(log_ratio, reinforced, terms.unit)
+        log_ratio = rollout_means(log_ratio, jnp.asarray(reinforced), jnp.asarray(terms.unit))
     ratio = jnp.exp(jnp.clip(log_ratio, -_MAX_LOG_RATIO, _MAX_LOG_RATIO))
     sampler_gap = jax.lax.stop_gradient(jnp.where(sampled, old - terms.sampler_logprob, 0))
 
