@@ -33,12 +33,12 @@ def main(_: list[str]) -> None:
     tokens = np.random.default_rng(0).integers(shape.vocab_size, size=(4, size), dtype=np.int32)
     tokens[:, :9] = tokens[0, :9]
     examples = [Example(row, np.arange(size) > 0, np.full(size - 1, np.nan), 1.0, 1e-3) for row in tokens]
-    examples[0] = dataclasses.replace(examples[0], unit=1)
+    examples[0] = dataclasses.replace(examples[0], sequence_id=1)
 
     def update(spec: ModelSpec) -> tuple[np.ndarray, dict]:
         trainer = Trainer(spec, weights, mesh, LossSettings(), UpdateSettings(LENGTH.value), optax.identity())
         (rows,) = trainer.pack(examples)
-        return np.asarray(trainer.logprobs(rows))[rows.terms.unit == 1], trainer.gradient([rows])[0]
+        return np.asarray(trainer.logprobs(rows))[rows.terms.sequence_id == 1], trainer.gradient([rows])[0]
 
     with jax.default_matmul_precision("highest"):
         expected_logprobs, expected_gradient = update(exact)

@@ -10,7 +10,7 @@ from pathlib import Path
 from absl import flags
 
 from boundary_jax.cli.arguments import define_config_flag, parse_flags, parse_settings, split_overrides
-from boundary_jax.engines.layouts import ALONE, SPARE_TOKENS
+from boundary_jax.engines.layouts import JAX_ENGINE_SHARE, SPARE_TOKENS
 from boundary_jax.errors import InputError
 from boundary_jax.runs.folder import RunFolder
 from boundary_jax.runs.wiki18 import or_wiki18
@@ -64,7 +64,7 @@ class Commands:
         if options.device != "gpu" or options.setup:  # A login node's GPUs say nothing of the job's.
             return Layout([], [[]] if has_servers else [], 0, 0)
         if not has_servers:
-            return Layout(visible_gpus(), [], options.trainer_share or ALONE, 0)
+            return Layout(visible_gpus(), [], options.trainer_share or JAX_ENGINE_SHARE, 0)
         return lay_out(visible_gpus(), options.layout, options.server_tp, options.trainer_share, options.server_share)
 
     def _weights_folder(self) -> Path:

@@ -6,7 +6,7 @@ import subprocess
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from boundary_jax.engines.layouts import SHARES
+from boundary_jax.engines.layouts import MEMORY_SHARES
 from boundary_jax.errors import InputError
 
 _ASSUMED_GPUS = 8  # By a dry run on a machine that has none.
@@ -33,7 +33,7 @@ def lay_out(gpus: Sequence[str], name: str, tp: int, trainer_share: float | None
         raise InputError(f"--layout={name} needs more GPUs than the {len(gpus)} that are visible")
     if len(rest) % tp:
         raise InputError(f"--server_tp={tp} does not divide the {len(rest)} GPU(s) that the servers get")
-    trainer_share, server_share = trainer_share or SHARES[name][0], server_share or SHARES[name][1]
+    trainer_share, server_share = trainer_share or MEMORY_SHARES[name][0], server_share or MEMORY_SHARES[name][1]
     if name == "shared" and trainer_share + server_share >= 1:
         raise InputError(f"--trainer_share={trainer_share} and --server_share={server_share} must add up to under 1")
     return Layout(trainer, [rest[first : first + tp] for first in range(0, len(rest), tp)], trainer_share, server_share)

@@ -16,7 +16,7 @@ from pathlib import Path
 import filelock
 from absl import flags
 
-from boundary_jax.engines.layouts import SERVER_GPUS, SHARES
+from boundary_jax.engines.layouts import MEMORY_SHARES, SERVER_GPUS
 from boundary_jax.errors import InputError
 from boundary_jax.urls import hide_keys_in
 
@@ -54,7 +54,7 @@ def _parse() -> tuple[argparse.Namespace, list[str]]:
     numbers = {"--server_tp": SERVER_GPUS, "--restarts": 3, "--port": 30000, "--wait": 1800, "--node": 0}
     for name, default in numbers.items():
         parser.add_argument(name, type=int, default=default)
-    parser.add_argument("--layout", choices=SHARES, default="shared")
+    parser.add_argument("--layout", choices=MEMORY_SHARES, default="shared")
     parser.add_argument("--trainer_share", type=float)
     parser.add_argument("--server_share", type=float)
     for name in ("--server_flag", "--eval_flag"):

@@ -11,7 +11,7 @@ from jax._src.cudnn import fused_attention_stablehlo
 from boundary_jax.model.attention import tree_attention
 from boundary_jax.model.fused_attention import choose_attention, fused_attention
 from boundary_jax.model.huggingface import declared_architecture
-from boundary_jax.model.matmul import matmul_over_rows
+from boundary_jax.model.matmul import transposed_matmul
 from boundary_jax.model.sharding import make_mesh
 
 
@@ -39,7 +39,7 @@ def test_pitfall_18_a_neighbour_or_padding_changes_nothing(attend, length):
 def test_the_turned_product_is_the_plain_one(batch, rows, left, right):
     rng = np.random.default_rng(0)
     first, second = (rng.integers(-9, 9, (*batch, rows, width)).astype(np.float32) for width in (left, right))
-    found = jax.jit(partial(matmul_over_rows, "bfloat16"))(first, second)
+    found = jax.jit(partial(transposed_matmul, "bfloat16"))(first, second)
     np.testing.assert_array_equal(found, first.mT @ second)
 
 

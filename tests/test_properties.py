@@ -153,16 +153,18 @@ def test_packing_keeps_every_term_once_with_exactly_its_own_context(sequences, r
                 np.array(tokens, np.int32),
                 np.isin(range(len(tokens)), scored),
                 np.full(len(scored), math.nan),
-                unit=unit,
+                sequence_id=unit,
             )
         )
         expected += [(unit, tokens[: place + 1]) for place in scored]
     for batch in pack(examples, row_tokens, rows, rows if spread else 1):
-        for row, term in np.argwhere(batch.terms.unit):
-            prediction = batch.terms.prediction[row, term]
-            source = batch.sources[row, prediction]
+        for row, term in np.argwhere(batch.terms.sequence_id):
+            prediction = batch.terms.label_index[row, term]
+            source = batch.logit_indices[row, prediction]
             seen = [place for place in range(source + 1) if source < batch.ends[row, place]]
             assert prediction < batch.counts[row]
             assert batch.positions[row, seen].tolist() == list(range(len(seen)))
-            found.append((batch.terms.unit[row, term], [*batch.tokens[row, seen], batch.labels[row, prediction]]))
+            found.append(
+                (batch.terms.sequence_id[row, term], [*batch.tokens[row, seen], batch.labels[row, prediction]])
+            )
     assert sorted(found) == sorted(expected)

@@ -378,8 +378,8 @@ def test_weights_are_written_in_bfloat16_with_lora_merged(qwen3, tmp_path):
     snapshot = snapshots.load(start | adapters, 7)
     stem = "layers.mlp.down_proj"
     merged = start[f"{stem}.weight"][0] + 0.5 * adapters[f"{stem}.lora_b"][0] @ adapters[f"{stem}.lora_a"][0]
-    assert snapshot.sample.dtype == "bfloat16"
-    np.testing.assert_allclose(snapshot.sample.astype(float), merged[:16], rtol=2**-8)
+    assert snapshot.weight_sample.dtype == "bfloat16"
+    np.testing.assert_allclose(snapshot.weight_sample.astype(float), merged[:16], rtol=2**-8)
     table = tiny.torch_logprobs(tiny.torch_model(snapshot.folder), snapshot.probe)
     assert np.abs(table[range(len(snapshot.logprobs)), snapshot.probe[1:]] - snapshot.logprobs).mean() < 0.1
 

@@ -50,6 +50,6 @@ def test_the_policy_is_pushed_after_a_frozen_model_of_the_same_version(tmp_path,
         server = Server(url, 256, 1, 0.3, 0)
         for weights in (frozen, policy):
             written.append(snapshots.load(weights, 0))
-            server.hold(written[-1])
+            server.ensure_weights(written[-1])
     assert len(set(loaded)) == 2
     assert not np.allclose(written[0].logprobs, written[1].logprobs)

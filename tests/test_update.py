@@ -149,7 +149,7 @@ def test_pitfall_06_passages_have_no_loss_terms_and_unused_entries_change_nothin
     (rows,) = pack(examples, 128, 1)
     used = rows.terms.rl_weight != 0
     written = [t for rollout in group.trajectories for s in rollout.spans if s.logprobs for t in s.tokens]
-    assert sorted(rows.labels[0, rows.terms.prediction[used]]) == sorted(written)
+    assert sorted(rows.labels[0, rows.terms.label_index[used]]) == sorted(written)
 
     def evaluate(elsewhere):
         logprob, entropy, old, start = (jnp.where(used, x, elsewhere) for x in (-6.0, 2.0, -6.1, -5.5))
@@ -204,7 +204,7 @@ def test_keeping_a_share_of_the_flat_rollouts_has_no_bias():
 
     def weights(share, seed):
         (examples,) = minibatches(*batch(), 4, replace(EVERYTHING, flat_share=share), prompt_of, str(seed))
-        return np.bincount([max(0, e.unit) for e in examples], [e.rl_weight for e in examples], minlength=21)
+        return np.bincount([max(0, e.sequence_id) for e in examples], [e.rl_weight for e in examples], minlength=21)
 
     exact, drawn = weights(1.0, 0), np.array([weights(0.25, seed) for seed in range(1000)])
     assert np.count_nonzero(drawn.min(0)[1:] == 0) >= 5  # The flat group.
@@ -274,7 +274,7 @@ def test_identical_examples_and_shared_prefixes_are_stored_once():
     assert rows.tokens[0].tolist() == [1, 2, 3, 4, 5, 6, 7, 0, 0]
     assert rows.positions[0, :7].tolist() == [0, 1, 2, 2, 3, 0, 1]
     assert rows.ends[0].tolist() == [5, 5, 3, 5, 5, 7, 7, 8, 9]
-    assert rows.sources[0, : rows.counts[0]].tolist() == [0, 1, 1, 3, 5]
+    assert rows.logit_indices[0, : rows.counts[0]].tolist() == [0, 1, 1, 3, 5]
     assert rows.terms.rl_weight.sum() == 2 + 3 + 1 + 2
 
 
@@ -285,7 +285,9 @@ def test_every_term_of_a_random_packing_sees_exactly_its_own_prefix(seed):
     seen = []
     for rows in pack(examples, int(rng.integers(12, 60)), 2):
         for row, term in zip(*np.nonzero(rows.terms.rl_weight), strict=True):
-            source, label = (array[row, rows.terms.prediction[row, term]] for array in (rows.sources, rows.labels))
+            source, label = (
+                array[row, rows.terms.label_index[row, term]] for array in (rows.logit_indices, rows.labels)
+            )
             visible = np.flatnonzero(rows.ends[row, : source + 1] > source)
             assert rows.positions[row, visible].tolist() == list(range(len(visible)))
             seen.append((*rows.tokens[row, visible], label))

@@ -23,10 +23,10 @@ def turn_off(technique: str) -> None:
     """For the ablation."""
     if technique == "skipping":
         with_flat = LossSettings(entropy=1e-30)
-        reinforced = examples._reinforced
-        examples._reinforced = lambda part, _, rng: reinforced(part, with_flat, rng)
+        reinforced = examples._rl_examples
+        examples._rl_examples = lambda part, _, rng: reinforced(part, with_flat, rng)
     elif technique == "trees":
-        packing._shared = lambda *_: 0
+        packing._common_prefix = lambda *_: 0
     elif technique == "prefix_cache":
         salts, hold_child = itertools.count(), PrefixCache.hold_child
         PrefixCache.hold_child = lambda self, parent, token: hold_child(self, parent, ~next(salts))

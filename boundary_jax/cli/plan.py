@@ -8,7 +8,7 @@ from absl import flags
 from tabulate import tabulate
 
 from boundary_jax.cli.arguments import define_config_flag, parse_settings
-from boundary_jax.engines.layouts import SERVER_GPUS, SHARES
+from boundary_jax.engines.layouts import MEMORY_SHARES, SERVER_GPUS
 from boundary_jax.errors import InputError
 
 _GB = 1e9
@@ -19,7 +19,7 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_integer("devices", 8, "GPUs or TPU chips, on all hosts together.", 1, flag_values=values)
     flags.DEFINE_float("memory_gb", 96, "Of each device.", 1, flag_values=values)
     layout = "As in launch/node.sh, or the JAX engine with no servers. Default: shared, and jax on one device."
-    flags.DEFINE_enum("layout", None, [*SHARES, "jax"], layout, flag_values=values)
+    flags.DEFINE_enum("layout", None, [*MEMORY_SHARES, "jax"], layout, flag_values=values)
     flags.DEFINE_integer("server_tp", SERVER_GPUS, "GPUs to a server.", 1, flag_values=values)
     for name in ("trainer", "server"):
         flags.DEFINE_float(f"{name}_share", None, "As in launch/node.sh.", 0.01, 1, flag_values=values)

@@ -1,4 +1,4 @@
-"""The interface between the search episode and whatever samples its tokens."""
+"""This is the interface between the search episode and whatever samples its tokens."""
 
 import enum
 from collections.abc import Sequence
@@ -29,7 +29,7 @@ GREEDY = Sampling(temperature=0.0)
 
 @dataclass(frozen=True)
 class Request:
-    """One turn, or a part of one. `tokens` is the whole context; an engine finds what it has already computed."""
+    """A request is for a turn or a part of one. `tokens` is the whole context, of which an engine may cache some."""
 
     rollout: int
     tokens: Tokens
@@ -38,7 +38,7 @@ class Request:
     seed: tuple[int, ...]
     sampling: Sampling = GREEDY
     prompt_length: int | None = None  # Requests with one prompt share a prefix. By default all of `tokens` is it.
-    watch: Tokens = ()  # Ids whose log-probs are wanted at the first new position, whether or not they are drawn.
+    watch: Tokens = ()  # The log-probs of these ids are wanted at the first new position, even if none is drawn.
 
 
 class Finish(enum.Enum):
@@ -51,10 +51,10 @@ class Finish(enum.Enum):
 class Completion:
     rollout: int
     tokens: Tokens
-    logprobs: tuple[float, ...]  # After the temperature, before top-k and top-p.
+    logprobs: tuple[float, ...]  # They are taken after the temperature, and before top-k and top-p.
     finish: Finish
     weight_version: int
-    watched: tuple[float, ...] = ()  # The log-probs of the request's `watch`, on the same terms.
+    watched: tuple[float, ...] = ()  # These are the log-probs of the request's `watch`, taken in the same way.
 
 
 @dataclass(frozen=True)
@@ -73,13 +73,13 @@ class WeightReceiver(Protocol):
 class Engine(Protocol):
     """An agent needs only this, so an engine whose weights are fixed need not be a `WeightReceiver`."""
 
-    concurrency: int  # The most requests that may be in flight.
+    concurrency: int  # At most this many requests may be in flight.
 
     def reset(self) -> None:
         """Drops every request, and all that could make the next ones depend on what was sampled before."""
 
     def submit(self, requests: Sequence[Request]) -> None:
-        """A rollout has at most one request in flight."""
+        """Starts the requests. A rollout has at most one in flight."""
 
     def cancel(self, rollout: int) -> None:
         """Drops the rollout's request, which is then never collected."""

@@ -1,4 +1,4 @@
-"""Rollouts from SGLang servers. Only token ids cross the wire, and a request that fails is never a result."""
+"""This engine samples from SGLang servers. Only token ids cross the wire, and a failed request is never a result."""
 
 import contextlib
 import math
@@ -6,6 +6,7 @@ import queue
 import threading
 import uuid
 import zlib
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -18,19 +19,19 @@ from boundary_jax.model.weights import Weights
 from boundary_jax.trajectory import Tokens
 
 _POLL_SECONDS = 0.05
-_HOMES_PER_REQUEST = 16  # Bounds how many prompts' servers are remembered.
+_PROMPTS_PER_REQUEST = 16  # This bounds how many prompts' servers are remembered.
 
 
 @dataclass(eq=False)
 class _Call:
     request: Request
     server: Server
-    name: str = ""  # The server's for the latest attempt.
-    given_up: threading.Event = field(default_factory=threading.Event)
+    rid: str = ""  # This is SGLang's request id for the latest attempt.
+    cancelled: threading.Event = field(default_factory=threading.Event)
 
 
 def timeout_seconds(new_tokens: int, in_flight: int) -> float:
-    """Generous enough for a CPU. A server that dies closes its connections, and is noticed at once."""
+    """The timeout is long enough for a CPU. A server that dies closes its connections, and is noticed at once."""
     return 60 + new_tokens * (0.25 + in_flight / 128)
 
 
@@ -51,21 +52,20 @@ class SglangEngine:
     def reset(self) -> None:
         for rollout in list(self._calls):
             self.cancel(rollout)
-        self._in_flight = dict.fromkeys(self._servers, 0)
-        self._homes: dict[Tokens, Server] = {}
+        self._affinity: dict[Tokens, Server] = {}
 
     def submit(self, requests: Sequence[Request]) -> None:
+        in_flight = Counter(call.server for call in self._calls.values())
         for request in requests:
-            call = self._calls[request.rollout] = _Call(request, self._home(request))
-            self._in_flight[call.server] += 1
-            seconds = timeout_seconds(request.max_new_tokens, max(self._in_flight[call.server], len(requests)))
-            # A daemon, so that a request which hangs cannot keep the process from ending.
+            call = self._calls[request.rollout] = _Call(request, self._route(request, in_flight))
+            in_flight[call.server] += 1
+            seconds = timeout_seconds(request.max_new_tokens, max(in_flight[call.server], len(requests)))
+            # The thread is a daemon, so that a request which hangs cannot keep the process from ending.
             threading.Thread(target=self._serve, args=(call, seconds), daemon=True).start()
 
     def cancel(self, rollout: int) -> None:
         if call := self._calls.pop(rollout, None):
-            self._in_flight[call.server] -= 1
-            call.given_up.set()
+            call.cancelled.set()
             threading.Thread(target=_abort, args=(call,), daemon=True).start()
 
     def collect(self) -> list[Completion | Failure]:
@@ -74,24 +74,24 @@ class SglangEngine:
         except queue.Empty:
             return []
         finished += [self._finished.get() for _ in range(self._finished.qsize())]
-        replies = [reply for call, reply in finished if not call.given_up.is_set()]
+        replies = [reply for call, reply in finished if not call.cancelled.is_set()]
         for reply in replies:
-            self._in_flight[self._calls.pop(reply.rollout).server] -= 1
+            del self._calls[reply.rollout]
         return replies
 
-    def _home(self, request: Request) -> Server:
+    def _route(self, request: Request, in_flight: Counter[Server]) -> Server:
         """A group starts on the idlest server. Its turns and branches stay there, where their prefix is cached."""
         prompt = request.tokens[: request.prompt_length]
-        home = self._homes.pop(prompt, None) or min(self._servers, key=self._in_flight.__getitem__)
-        self._homes[prompt] = home
-        if len(self._homes) > _HOMES_PER_REQUEST * self.concurrency:
-            del self._homes[next(iter(self._homes))]
-        return home
+        server = self._affinity.pop(prompt, None) or min(self._servers, key=in_flight.__getitem__)
+        self._affinity[prompt] = server
+        if len(self._affinity) > _PROMPTS_PER_REQUEST * self.concurrency:
+            del self._affinity[next(iter(self._affinity))]
+        return server
 
     def _serve(self, call: _Call, seconds: float) -> None:
         reply: Completion | Failure
         try:
-            reply = call.server.retries.call(lambda: self._generate(call, seconds), seconds, call.given_up.is_set)
+            reply = call.server.retries.call(lambda: self._generate(call, seconds), seconds, call.cancelled.is_set)
         except Exception as error:
             reply = Failure(call.request.rollout, error)
         self._finished.put((call, reply))
@@ -99,32 +99,30 @@ class SglangEngine:
     def _generate(self, call: _Call, seconds: float) -> Completion:
         assert self._snapshot, "load() comes first"
         snapshot, request, server, sampling = self._snapshot, call.request, call.server, call.request.sampling
-        if call.given_up.is_set():
+        if call.cancelled.is_set():
             raise Unavailable("the request was cancelled")
-        call.name = uuid.uuid4().hex
+        call.rid = uuid.uuid4().hex
         if sampling.top_k == 1 and sampling.temperature not in (0, 1):
-            # The same tokens. With top_k=1, the server would leave the temperature out of its log-probs.
+            # This draws the same tokens. With top_k=1, the server would leave the temperature out of its log-probs.
             sampling = replace(sampling, top_k=2, top_p=1e-6)
         parameters = {
-            "max_new_tokens": request.max_new_tokens,
-            "temperature": sampling.temperature,
-            "top_p": sampling.top_p,
+            **vars(sampling),  # Its fields have SGLang's names.
             "top_k": sampling.top_k or -1,
-            "repetition_penalty": sampling.repetition_penalty,
+            "max_new_tokens": request.max_new_tokens,
             "stop": request.stop,
             "stop_token_ids": sorted(self._end_tokens),
             "skip_special_tokens": False,
             # A deterministic server would otherwise give every rollout of a group the same seed.
             "sampling_seed": zlib.crc32(repr(request.seed).encode()),
         }
-        body = {"rid": call.name, "input_ids": request.tokens, "sampling_params": parameters, "return_logprob": True}
+        body = {"rid": call.rid, "input_ids": request.tokens, "sampling_params": parameters, "return_logprob": True}
         if request.watch:
             body["token_ids_logprob"] = request.watch
         try:
-            server.hold(snapshot)
+            server.ensure_weights(snapshot)
             return self._completion(request, server.call("/generate", body, seconds), snapshot)
         except (Unavailable, KeyError, IndexError, TypeError) as error:
-            server.distrust()
+            server.invalidate()
             _abort(call)  # After a timeout, the server may still be working on it.
             if isinstance(error, Unavailable):
                 raise
@@ -149,6 +147,6 @@ class SglangEngine:
 
 
 def _abort(call: _Call) -> None:
-    if call.name:  # SGLang would take an empty name for every request.
+    if call.rid:  # SGLang would take an empty id for every request.
         with contextlib.suppress(ServiceError):
-            call.server.call("/abort_request", {"rid": call.name}, seconds=5)
+            call.server.call("/abort_request", {"rid": call.rid}, seconds=5)

@@ -1,4 +1,4 @@
-"""One SGLang server: its HTTP routes, and keeping the trainer's weights on it."""
+"""This is the client of one SGLang server. It calls its HTTP routes, and keeps the trainer's weights on it."""
 
 import logging
 import threading
@@ -12,7 +12,7 @@ from boundary_jax.errors import InputError, ServiceError, Unavailable
 from boundary_jax.model.huggingface import declared_architecture, find_model, stored_shapes
 from boundary_jax.services import Endpoint, Retries, parse_url
 
-KEY_VARIABLE = "SGLANG_API_KEY"  # Not a config field, so that it is never saved.
+KEY_VARIABLE = "SGLANG_API_KEY"  # It is not a config field, so that it is never saved.
 
 _CONTROL_SECONDS, _UPDATE_SECONDS = 120, 1800
 _VISIBLE_CHANGE = 1e-3  # With this share of the weights changed, log-probs cannot stay the same to the last bit.
@@ -28,21 +28,21 @@ class Server:
         self._endpoint = Endpoint(f"the SGLang server {self.url}", self.url, KEY_VARIABLE, connections)
         self.retries = Retries(self._endpoint.name, patience)
         self._lock = threading.Lock()
-        self._checked: Snapshot | None = None  # The last one that the server was seen to hold.
-        self._probed = np.zeros(0)  # Its log-probs for that one's probe.
-        self._trusted = False
+        self._checked: Snapshot | None = None  # This is the last snapshot that the server was seen to have.
+        self._probed = np.zeros(0)  # These are the server's log-probs for that snapshot's probe.
+        self._verified = False
 
     def call(self, route: str, body: dict[str, Any] | None = None, seconds: float = _CONTROL_SECONDS) -> Any:
         return self._endpoint.call(route, body, seconds)
 
-    def distrust(self) -> None:
-        """The server may have restarted, so the next `hold` looks again."""
-        self._trusted = False
+    def invalidate(self) -> None:
+        """The server may have restarted, so the next `ensure_weights` checks it again."""
+        self._verified = False
 
-    def hold(self, snapshot: Snapshot) -> None:
+    def ensure_weights(self, snapshot: Snapshot) -> None:
         """Returns once the server is known to have these weights."""
         with self._lock:
-            if self._trusted and self._checked is snapshot:
+            if self._verified and self._checked is snapshot:
                 return
             self.call("/ready")
             if self.call("/model_info")["weight_version"] != snapshot.name:
@@ -52,9 +52,9 @@ class Server:
                 update = {"model_path": str(snapshot.folder), "weight_version": snapshot.name, "flush_cache": True}
                 self.call("/update_weights_from_disk", update, _UPDATE_SECONDS)
             elif self._checked is snapshot:
-                self._trusted = True
+                self._verified = True
                 return
-            self._probed, self._checked, self._trusted = self._check_logprobs(snapshot), snapshot, True
+            self._probed, self._checked, self._verified = self._check_logprobs(snapshot), snapshot, True
 
     def _check_model(self, snapshot: Snapshot) -> None:
         """A wrong shape would kill the server, and a wrong name would be skipped in silence."""
@@ -88,7 +88,8 @@ class Server:
         failure = f"the SGLang server {self.url} says that it took weight version {snapshot.version}, but its log-probs"
         if not (gap := np.abs(logprobs - snapshot.logprobs).mean()) <= self._max_gap:
             raise ServiceError(f"{failure} are {gap:.3f} from the trainer's, above rollout.max_logprob_gap")
-        changed = self._checked is not None and np.mean(snapshot.sample != self._checked.sample) > _VISIBLE_CHANGE
+        last = self._checked
+        changed = last is not None and np.mean(snapshot.weight_sample != last.weight_sample) > _VISIBLE_CHANGE
         if changed and np.array_equal(logprobs, self._probed):
             raise ServiceError(f"{failure} are exactly those of the last version")
         return logprobs

@@ -1,4 +1,4 @@
-"""Weights on their way to a server: a folder for each version, and what the server must answer once it has them."""
+"""A snapshot is one version of the weights, written for a server, with the log-probs that the server must give."""
 
 import contextlib
 import itertools
@@ -33,17 +33,17 @@ class Snapshot:
     folder: Path
     shapes: dict[str, tuple[int, ...]]
     probe: Tokens
-    logprobs: Float[np.ndarray, " predictions"]  # The trainer's, for the probe.
-    sample: Float[np.ndarray, "rows width"]  # Some weights as written, to tell how much a version changed.
+    logprobs: Float[np.ndarray, " predictions"]  # These are the trainer's, for the probe.
+    weight_sample: Float[np.ndarray, "rows width"]  # These few weights tell how much a version changed.
 
     @property
     def name(self) -> str:
-        """Unlike the version, no other weights on the same server have this name."""
+        """The name identifies these weights on a server, which the version alone does not."""
         return f"{self.folder.parent.name}/{self.serial}/{self.version}"
 
 
 class Snapshots:
-    """Keeps the latest version only, for as long as this object lives."""
+    """It keeps only the latest version on disk, for as long as this object lives."""
 
     def __init__(self, spec: ModelSpec, tokenizer: Tokenizer, model: Path, parent: str | None) -> None:
         self._spec, self._model, self._probe = spec, model, tokenizer.encode(_PROBE)
@@ -77,7 +77,7 @@ class Snapshots:
 
 
 def _remove_abandoned(where: Path) -> None:
-    """A killed run's weights would stay in memory until the machine restarts. A live run locks before it writes."""
+    """Deletes the weights of killed runs, which would stay in memory until a restart. A live run locks first."""
     for version in list(where.glob(f"{_PREFIX}*/[0-9]*")):
         with contextlib.suppress(OSError), filelock.FileLock(version.parent / ".lock", blocking=False):
             shutil.rmtree(version.parent)

@@ -1,1 +1,1 @@
-"""The decoder, its sharding, and Hugging Face folders in and out."""
+"""This package holds the decoder and its sharding, and reads and writes Hugging Face folders."""

@@ -1,4 +1,4 @@
-"""The shape of a decoder, read from a Hugging Face config."""
+"""This module reads a decoder's sizes and options from a Hugging Face config."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

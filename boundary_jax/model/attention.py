@@ -1,4 +1,4 @@
-"""Attention over rows that hold prefix trees, with its backward pass written out so that no scores are kept."""
+"""Attention runs over rows that hold prefix trees. Its backward pass is written out, so that it saves no scores."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -9,26 +9,23 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Bool, Float, Int
 
-from boundary_jax.model.matmul import KEPT, matmul, matmul_over_rows
+from boundary_jax.model.matmul import SAVED, matmul, transposed_matmul
 
-Folded = Float[Array, "B K queries H"]  # A group's query heads as more queries: one large product per key-value head.
+Queries = Float[Array, "B T K G H"]
+KeysOrValues = Float[Array, "B T K H"]
+Folded = Float[Array, "B K queries H"]  # A group's query heads count as more queries, for one matmul per KV head.
 PerQuery = Float[Array, "B K queries _"]
 Keys = Float[Array, "B K S H"]
 Sums = tuple[Float[Array, "B K H S"], Float[Array, "B K H S"]]  # The backward pass adds up dk and dv, transposed.
 Ends = Int[Array, "B S"]
 
-MASKED = -1e30  # Finite, so that a fully masked block gives no NaN.
+MASKED = -1e30  # It is finite, so that a fully masked block gives no NaN.
 
 QUERY_BLOCK = 128  # Scores exist for this many tokens of a row at a time.
-_MAX_SPANS = 8  # Each is compiled on its own.
+_MAX_SEGMENTS = 8  # Each segment of a row is compiled on its own.
 
 
-def tree_attention(
-    queries: Float[Array, "B T K G H"],
-    keys: Float[Array, "B T K H"],
-    values: Float[Array, "B T K H"],
-    ends: Int[Array, "B T"],
-) -> Float[Array, "B T K G H"]:
+def tree_attention(queries: Queries, keys: KeysOrValues, values: KeysOrValues, ends: Int[Array, "B T"]) -> Queries:
     """Token i sees token j when j <= i < ends[j]. The queries are already scaled.
 
     A row lists its trees depth first, and `ends[j]` is where j's subtree stops, so each token sees
@@ -41,32 +38,30 @@ def tree_attention(
         for x in (queries, keys, values)
     )
     folded = queries.reshape(rows, kv_heads, -1, head_size)
-    mixed = _attend(folded, keys, values, jnp.pad(ends, ((0, 0), padding)))
-    return jnp.swapaxes(mixed.reshape(rows, kv_heads, -1, group, head_size)[:, :, :length], 1, 2)
+    out = _attend(folded, keys, values, jnp.pad(ends, ((0, 0), padding)))
+    return jnp.swapaxes(out.reshape(rows, kv_heads, -1, group, head_size)[:, :, :length], 1, 2)
 
 
-def _spans(length: int) -> Iterator[tuple[int, int]]:
-    """No token sees a later one, so each span of queries leaves the later keys out."""
-    span = QUERY_BLOCK * -(-length // (QUERY_BLOCK * _MAX_SPANS))
-    return ((start, min(start + span, length)) for start in range(0, length, span))
+def _segments(length: int) -> Iterator[tuple[int, int]]:
+    """Yields the bounds of a row's segments. No token sees a later one, so a segment leaves the later keys out."""
+    segment = QUERY_BLOCK * -(-length // (QUERY_BLOCK * _MAX_SEGMENTS))
+    return ((start, min(start + segment, length)) for start in range(0, length, segment))
 
 
 def _in_blocks(step: Callable, carry: Any, start: int, stop: int, group: int, *folded: PerQuery) -> tuple[Any, Any]:
-    """Runs `step(carry, places, *blocks)` over a span, a block at a time, and joins what it gives for each query."""
-    places, folded = (
-        jnp.repeat(jnp.arange(start, stop), group),
-        tuple(x[:, :, start * group : stop * group] for x in folded),
-    )
+    """Runs `step(carry, indices, *blocks)` over a segment, a block at a time, and joins its outputs."""
+    indices = jnp.repeat(jnp.arange(start, stop), group)
+    folded = tuple(x[:, :, start * group : stop * group] for x in folded)
     if stop - start <= QUERY_BLOCK:
-        return step(carry, places, *folded)
+        return step(carry, indices, *folded)
     count = (stop - start) // QUERY_BLOCK
     blocks = [jnp.moveaxis(x.reshape(*x.shape[:2], count, -1, x.shape[3]), 2, 0) for x in folded]
-    carry, parts = jax.lax.scan(lambda carry, inputs: step(carry, *inputs), carry, (places.reshape(count, -1), *blocks))
+    carry, parts = jax.lax.scan(lambda carry, xs: step(carry, *xs), carry, (indices.reshape(count, -1), *blocks))
     return carry, jax.tree.map(lambda x: jnp.moveaxis(x, 0, 2).reshape(*x.shape[1:3], -1, x.shape[4]), parts)
 
 
-def _visible(ends: Ends, places: Int[Array, " queries"]) -> Bool[Array, "B 1 queries S"]:
-    return (jnp.arange(ends.shape[1]) <= places[:, None]) & (places[:, None] < ends[:, None, None])
+def _visible(ends: Ends, indices: Int[Array, " queries"]) -> Bool[Array, "B 1 queries S"]:
+    return (jnp.arange(ends.shape[1]) <= indices[:, None]) & (indices[:, None] < ends[:, None, None])
 
 
 @jax.custom_vjp
@@ -77,45 +72,45 @@ def _attend(queries: Folded, keys: Keys, values: Keys, ends: Ends) -> Folded:
 def _forward(queries: Folded, keys: Keys, values: Keys, ends: Ends) -> tuple[Folded, tuple[Array, ...]]:
     dtype, group = queries.dtype.name, queries.shape[2] // keys.shape[2]
 
-    def step(stop: int, _: None, places: Array, block: Folded) -> tuple[None, tuple[Folded, PerQuery]]:
+    def step(stop: int, _: None, indices: Array, block: Folded) -> tuple[None, tuple[Folded, PerQuery]]:
         scores = matmul("bkqh,bksh->bkqs", dtype, block, keys[:, :, :stop])
-        scores = jnp.where(_visible(ends[:, :stop], places), scores, MASKED)
-        peak = scores.max(-1, keepdims=True)
-        shares = jnp.exp(scores - peak)
-        total = shares.sum(-1, keepdims=True)
-        return None, (matmul("bkqs,bksh->bkqh", dtype, shares, values[:, :, :stop]) / total, peak + jnp.log(total))
+        scores = jnp.where(_visible(ends[:, :stop], indices), scores, MASKED)
+        row_max = scores.max(-1, keepdims=True)
+        probs = jnp.exp(scores - row_max)
+        total = probs.sum(-1, keepdims=True)
+        return None, (matmul("bkqs,bksh->bkqh", dtype, probs, values[:, :, :stop]) / total, row_max + jnp.log(total))
 
     parts = [
-        _in_blocks(partial(step, stop), None, start, stop, group, queries)[1] for start, stop in _spans(keys.shape[2])
+        _in_blocks(partial(step, stop), None, start, stop, group, queries)[1]
+        for start, stop in _segments(keys.shape[2])
     ]
-    mixed, normalizers = (checkpoint_name(jnp.concatenate(part, axis=2), KEPT) for part in zip(*parts, strict=True))
-    return mixed, (queries, keys, values, ends, mixed, normalizers)
+    out, logsumexps = (checkpoint_name(jnp.concatenate(part, axis=2), SAVED) for part in zip(*parts, strict=True))
+    return out, (queries, keys, values, ends, out, logsumexps)
 
 
 def _backward(saved: tuple[Array, ...], cotangent: Folded) -> tuple[Folded, Keys, Keys, None]:
-    queries, keys, values, ends, mixed, normalizers = saved
+    queries, keys, values, ends, out, logsumexps = saved
     dtype, (_, _, length, _) = queries.dtype.name, keys.shape
-    baseline = jnp.sum(cotangent * mixed, -1, keepdims=True)
+    deltas = jnp.sum(cotangent * out, -1, keepdims=True)
 
-    def step(stop: int, sums: Sums, places: Array, *blocks: PerQuery) -> tuple[Sums, Folded]:
-        block, pulled, normalizer, offset = blocks
+    def step(stop: int, sums: Sums, indices: Array, *blocks: PerQuery) -> tuple[Sums, Folded]:
+        block, dout, logsumexp, delta = blocks
         scores = matmul("bkqh,bksh->bkqs", dtype, block, keys[:, :, :stop])
-        shares = jnp.exp(jnp.where(_visible(ends[:, :stop], places), scores - normalizer, MASKED))
-        for_scores = shares * (matmul("bkqh,bksh->bkqs", dtype, pulled, values[:, :, :stop]) - offset)
-        for_keys = matmul_over_rows(dtype, block, for_scores)
-        for_values = matmul_over_rows(dtype, pulled, shares)
-        return (sums[0] + for_keys, sums[1] + for_values), matmul(
-            "bkqs,bksh->bkqh", dtype, for_scores, keys[:, :, :stop]
-        )
+        probs = jnp.exp(jnp.where(_visible(ends[:, :stop], indices), scores - logsumexp, MASKED))
+        dscores = probs * (matmul("bkqh,bksh->bkqs", dtype, dout, values[:, :, :stop]) - delta)
+        dk = transposed_matmul(dtype, block, dscores)
+        dv = transposed_matmul(dtype, dout, probs)
+        dq = matmul("bkqs,bksh->bkqh", dtype, dscores, keys[:, :, :stop])
+        return (sums[0] + dk, sums[1] + dv), dq
 
     sums, parts = (jnp.zeros((*keys.shape[:2], keys.shape[3], 0)),) * 2, []
-    for start, stop in _spans(length):
+    for start, stop in _segments(length):
         sums = jax.tree.map(partial(jnp.pad, pad_width=[(0, 0)] * 3 + [(0, stop - start)]), sums)
-        inputs = (queries, cotangent, normalizers, baseline)
+        inputs = (queries, cotangent, logsumexps, deltas)
         sums, part = _in_blocks(partial(step, stop), sums, start, stop, queries.shape[2] // length, *inputs)
         parts.append(part)
-    for_keys, for_values = (jnp.swapaxes(x, 2, 3).astype(dtype) for x in sums)
-    return jnp.concatenate(parts, axis=2).astype(dtype), for_keys, for_values, None
+    dk, dv = (jnp.swapaxes(x, 2, 3).astype(dtype) for x in sums)
+    return jnp.concatenate(parts, axis=2).astype(dtype), dk, dv, None
 
 
 _attend.defvjp(_forward, _backward)

@@ -1,4 +1,4 @@
-"""The config.json of each backbone that a preset names, so that it can be planned with no network."""
+"""This table holds the config.json of each backbone that a preset names, so that `plan` needs no network."""
 
 from typing import Any
 

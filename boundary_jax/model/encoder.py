@@ -1,10 +1,11 @@
-"""E5 in Flax NNX: a BERT whose hidden states are averaged over a text and normalised (arXiv:2212.03533).
+"""This is E5 in Flax NNX, a BERT whose hidden states are averaged over a text and normalised (arXiv:2212.03533).
 
 Texts of like length share a batch, and short ones share a row, so next to no padding is computed.
 """
 
 import bisect
 import hashlib
+import itertools
 import json
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -23,11 +24,11 @@ from boundary_jax.model.sharding import replicated
 
 Hidden = Float[Array, "T D"]
 Read = Callable[[str], np.ndarray]
-Advance = Callable[[int], object]  # Told how many more texts are done.
+Advance = Callable[[int], object]  # It is told how many more texts are done.
 
 _WIDTH_STEP = 16  # Each row width is compiled once.
-_SHARED_WIDTH = 64  # Holds a few queries; in wider rows, attention would outweigh the padding saved.
-_CPU_TOKENS, _ACCELERATOR_TOKENS = 1024, 32768  # In a batch, per device.
+_SHARED_WIDTH = 64  # This holds a few queries. In wider rows, attention would outweigh the padding saved.
+_CPU_TOKENS, _ACCELERATOR_TOKENS = 1024, 32768  # A batch has this many tokens for each device.
 
 
 class Dense(nnx.Module):
@@ -58,15 +59,15 @@ class Layer(nnx.Module):
         self.up, self.down = Dense(read, "intermediate.dense"), Dense(read, "output.dense")
         self.mlp_norm = LayerNorm(read, "output.LayerNorm", epsilon)
 
-    def __call__(self, x: Hidden, owners: Int[Array, "B S"]) -> Hidden:
+    def __call__(self, x: Hidden, segments: Int[Array, "B S"]) -> Hidden:
         queries, keys, values = (
-            projection(x).reshape(*owners.shape, self.heads, -1).swapaxes(1, 2)
+            projection(x).reshape(*segments.shape, self.heads, -1).swapaxes(1, 2)
             for projection in (self.query, self.key, self.value)
         )
         scores = jnp.einsum("bkqh,bksh->bkqs", queries * queries.shape[-1] ** -0.5, keys)
-        scores = jnp.where(owners[:, None, :, None] == owners[:, None, None, :], scores, -jnp.inf)
-        mixed = (jax.nn.softmax(scores) @ values).swapaxes(1, 2).reshape(x.shape)
-        x = self.attention_norm(x + self.output(mixed))
+        scores = jnp.where(segments[:, None, :, None] == segments[:, None, None, :], scores, -jnp.inf)
+        out = (jax.nn.softmax(scores) @ values).swapaxes(1, 2).reshape(x.shape)
+        x = self.attention_norm(x + self.output(out))
         inner = self.up(x)
         gelu = inner * (1 + jax.lax.erf(inner * 0.5**0.5)) / 2  # jax.nn.gelu goes through erfc, which is slower.
         return self.mlp_norm(x + self.down(gelu))
@@ -84,15 +85,15 @@ class Bert(nnx.Module):
         self.norm = LayerNorm(read, "embeddings.LayerNorm", epsilon)
         self.layers = Layer(stacked, config["num_attention_heads"], epsilon)
 
-    def __call__(self, tokens: Int[Array, "B S"], positions: Int[Array, "B S"], owners: Int[Array, "B S"]) -> Hidden:
-        """Row i is the sum of the hidden states that text i owns. Padding has the owner -1."""
+    def __call__(self, tokens: Int[Array, "B S"], positions: Int[Array, "B S"], segments: Int[Array, "B S"]) -> Hidden:
+        """Returns in row i the sum of the hidden states of the text whose segment id is i. Padding has the id -1."""
         x = self.norm(self.words[...][tokens.ravel()] + self.positions[...][positions.ravel()])
-        x, _ = jax.lax.scan(lambda x, layer: (layer(x, owners), None), x, self.layers)
-        return jax.ops.segment_sum(x, owners.ravel(), owners.size // 2)  # A text has at least [CLS] and [SEP].
+        x, _ = jax.lax.scan(lambda x, layer: (layer(x, segments), None), x, self.layers)
+        return jax.ops.segment_sum(x, segments.ravel(), segments.size // 2)  # A text has at least [CLS] and [SEP].
 
 
 class Encoder:
-    """Embeds texts on all local devices. A text is cut at the model's context."""
+    """The encoder embeds texts on all local devices. A text is cut at the model's context."""
 
     def __init__(self, folder: Path) -> None:
         config, tensors = saved_config(folder), open_tensors(folder)
@@ -132,29 +133,23 @@ class Encoder:
         self.digest = hashlib.sha256(identity.encode()).hexdigest()
 
     def embed(self, texts: Sequence[str], advance: Advance | None = None) -> Float[np.ndarray, "texts D"]:
-        """Unit vectors. The caller adds E5's prefixes."""
+        """Returns unit vectors. The caller adds E5's prefixes."""
         tokens = [encoding.ids for encoding in self._tokenizer.encode_batch_fast(list(texts))]
         vectors = np.empty((len(texts), self.width), np.float32)
-
-        def collect(members: list[tuple[int, int, int]], sums: jax.Array) -> None:
-            text, device, owner = np.array(members).T
-            vectors[text] = np.asarray(sums)[device, owner]
+        plans = _batches([len(ids) for ids in tokens], self._devices, self._batch_tokens)
+        batches = (_lay_out(tokens, rows, width, self._devices) for width, rows in plans)
+        running = ((members, self._run(self._model, batch)) for batch, members in batches)
+        # `pairwise` looks one batch ahead, so each batch runs while the next is laid out.
+        for (members, sums), _ in itertools.pairwise(itertools.chain(running, [([], None)])):
+            text, device, segment = np.array(members).T
+            vectors[text] = np.asarray(sums)[device, segment]
             if advance:
                 advance(len(members))
-
-        running = []
-        for width, rows in _batches([len(ids) for ids in tokens], self._devices, self._batch_tokens):
-            batch, members = _lay_out(tokens, rows, width, self._devices)
-            running.append((members, self._run(self._model, batch)))
-            if running[1:]:  # One batch runs while the next is laid out.
-                collect(*running.pop(0))
-        for last in running:
-            collect(*last)
         return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
 
 
 def _batches(lengths: Sequence[int], devices: int, batch_tokens: int) -> Iterator[tuple[int, list[list[int]]]]:
-    """A width, and the texts of each row. A row takes the longest text that still fits, until none does."""
+    """Yields each batch's width and the texts of its rows. A row takes the longest text that fits, until none does."""
     waiting = sorted(range(len(lengths)), key=lengths.__getitem__)
     left = sum(lengths)
     while waiting:
@@ -173,17 +168,17 @@ def _batches(lengths: Sequence[int], devices: int, batch_tokens: int) -> Iterato
 def _lay_out(
     tokens: Sequence[list[int]], rows: list[list[int]], width: int, devices: int
 ) -> tuple[Int[np.ndarray, "devices 3 B S"], list[tuple[int, int, int]]]:
-    """Tokens, positions and owners for each device, and the (text, device, owner) of each text."""
+    """Returns each device's tokens, positions and segment ids, and each text's (index, device, segment id)."""
     batch = np.zeros((devices, 3, len(rows) // devices, width), np.int32)
     batch[:, 2] = -1
-    members, owners = [], [0] * devices
+    members, counts = [], [0] * devices
     for number, row in enumerate(rows):
-        place, device = divmod(number, devices)
+        local_row, device = divmod(number, devices)
         start = 0
         for text in row:
             size = len(tokens[text])
-            batch[device, :, place, start : start + size] = tokens[text], range(size), [owners[device]] * size
-            members.append((text, device, owners[device]))
-            owners[device] += 1
+            batch[device, :, local_row, start : start + size] = tokens[text], range(size), [counts[device]] * size
+            members.append((text, device, counts[device]))
+            counts[device] += 1
             start += size
     return batch, members

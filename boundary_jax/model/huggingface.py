@@ -1,6 +1,8 @@
-"""Hugging Face model folders: find, check, load and write."""
+"""This module finds, checks, loads and writes Hugging Face model folders."""
 
 import json
+import math
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -38,7 +40,7 @@ _METADATA_FILES = (
     _CONFIG, "generation_config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json",
     "added_tokens.json", "vocab.json", "merges.txt", "chat_template.jinja",
 )  # fmt: skip
-_ADAPTERS = ("adapter_config.json", "lora_adapter/adapter_config.json")  # PEFT and verl put one in these places.
+_ADAPTERS = ("adapter_config.json", "lora_adapter/adapter_config.json")  # PEFT and verl save adapters here.
 _SHARD_BYTES = 4 << 30
 
 
@@ -49,7 +51,7 @@ class _NoBar(tqdm):
 
 
 def find_model(name: str, weights: bool = True) -> Path:
-    """The folder of a local model, or of a hub model after downloading it (less the weights, if asked)."""
+    """Returns the folder of a local model, or downloads a hub model, with its weights only if `weights` is set."""
     folder = Path(name).expanduser()
     if not folder.is_dir():
         patterns = [*_METADATA_FILES, *_ADAPTERS, *([_INDEX, "model*.safetensors"] if weights else [])]
@@ -77,12 +79,12 @@ def saved_config(folder: Path) -> dict:
 
 
 def declared_architecture(folder: Path) -> Architecture:
-    """What config.json says. It needs no weights."""
+    """Returns the architecture that config.json declares, without reading any weights."""
     return read_architecture(saved_config(folder))
 
 
 def stored_architecture(folder: Path) -> Architecture:
-    """The declared architecture, except that a stored head which is not the embedding unties it."""
+    """Returns the declared architecture, but untied if the stored head differs from the embedding."""
     architecture, tensors = declared_architecture(folder), open_tensors(folder)
     if architecture.tied and _HEAD in tensors and _EMBEDDING in tensors:
         head, embedding = (tensors[name].get_tensor(name) for name in (_HEAD, _EMBEDDING))
@@ -98,13 +100,13 @@ def _weight_files(folder: Path) -> list[Path]:
 
 
 def model_files(folder: Path) -> list[Path]:
-    """Every file that loading the model reads."""
+    """Returns every file that loading the model reads."""
     present = [folder / name for name in (*_METADATA_FILES, _INDEX) if (folder / name).is_file()]
     return present + _weight_files(folder)
 
 
 def open_tensors(folder: Path) -> dict[str, safetensors.safe_open]:
-    """The open file that holds each tensor."""
+    """Returns, for each tensor's name, the open file that holds it."""
     tensors = {}
     for path in _weight_files(folder):
         try:
@@ -122,7 +124,7 @@ def _stored_names(name: str, layers: int) -> list[str]:
 
 
 def stored_shapes(architecture: Architecture) -> dict[str, tuple[int, ...]]:
-    """The tensors that a Hugging Face folder of this architecture holds."""
+    """Returns the names and shapes of the tensors in a Hugging Face folder of this architecture."""
     return {
         stored: like.shape[name.startswith(LAYERS) :]
         for name, like in weight_shapes(ModelSpec(architecture)).items()
@@ -131,7 +133,7 @@ def stored_shapes(architecture: Architecture) -> dict[str, tuple[int, ...]]:
 
 
 def load_weights(folder: Path, architecture: Architecture, mesh: Mesh, dtype: str = "float32") -> Weights:
-    """Each process reads only the parts that its own devices hold."""
+    """Loads the weights onto the mesh. Each process reads only the shards that its own devices hold."""
     tensors = {name: file.get_slice(name) for name, file in open_tensors(folder).items()}
     for name, shape in stored_shapes(architecture).items():
         if name not in tensors:
@@ -154,7 +156,7 @@ def load_weights(folder: Path, architecture: Architecture, mesh: Mesh, dtype: st
 
 @contextmanager
 def new_folder(output: Path) -> Iterator[Path]:
-    """A scratch folder that becomes `output` only once it is complete."""
+    """Yields a scratch folder, which becomes `output` only once it is complete."""
     scratch = output.with_name(f".{output.name}.boundary-jax-partial")
     shutil.rmtree(scratch, ignore_errors=True)
     scratch.mkdir(parents=True)
@@ -181,36 +183,31 @@ def save_model(weights: Weights, spec: ModelSpec, source: Path, output: Path, dt
     config.update(dtype=dtype, tie_word_embeddings=spec.architecture.tied)
     (output / _CONFIG).write_text(json.dumps(config, indent=2))
 
-    files: list[list[str]] = []
-    held: dict[str, np.ndarray] = {}
-    total = 0
-
-    def write_held() -> None:
-        try:
-            safetensors.numpy.save_file(held, output / f"{len(files)}.safetensors", metadata={"format": "pt"})
-        except safetensors.SafetensorError as error:
-            raise OSError(f"cannot write weights in {output}: {error}") from error
-        files.append(list(held))
-        held.clear()
-
+    # The files are planned in the order of the layers, in which the tensors arrive, so about one is in memory at once.
+    shapes = sorted(stored_shapes(spec.architecture).items(), key=lambda item: [*map(int, re.findall(r"\d+", item[0]))])
+    plan = huggingface_hub.split_state_dict_into_shards_factory(
+        dict(shapes),
+        get_storage_size=lambda shape: math.prod(shape) * jnp.dtype(dtype).itemsize,
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=_SHARD_BYTES,
+    )
+    shards: dict[str, dict[str, np.ndarray]] = {file: {} for file in plan.filename_to_tensors}
     for name, tensor in stored_tensors(weights, spec, dtype):
-        if held and tensor.nbytes + sum(other.nbytes for other in held.values()) > _SHARD_BYTES:
-            write_held()
-        held[name] = np.ascontiguousarray(tensor)  # safetensors would scramble a strided view.
-        total += tensor.nbytes
-    write_held()
-    weight_map: dict[str, str] = {}
-    for number, names in enumerate(files):
-        file = f"model-{number + 1:05}-of-{len(files):05}.safetensors" if files[1:] else "model.safetensors"
-        (output / f"{number}.safetensors").rename(output / file)
-        weight_map.update(dict.fromkeys(names, file))
-    if files[1:]:
-        index = {"metadata": {"total_size": total}, "weight_map": weight_map}
+        file = plan.tensor_to_filename[name]
+        shards[file][name] = np.ascontiguousarray(tensor)  # safetensors would scramble a strided view.
+        if len(shards[file]) == len(plan.filename_to_tensors[file]):
+            try:
+                safetensors.numpy.save_file(shards.pop(file), output / file, metadata={"format": "pt"})
+            except safetensors.SafetensorError as error:
+                raise OSError(f"cannot write weights in {output}: {error}") from error
+    assert not shards, "the weights lack a tensor of their architecture"
+    if plan.is_sharded:
+        index = {"metadata": plan.metadata, "weight_map": plan.tensor_to_filename}
         (output / _INDEX).write_text(json.dumps(index, indent=2))
 
 
 def stored_tensors(weights: Weights, spec: ModelSpec, dtype: str) -> Iterator[tuple[str, np.ndarray]]:
-    """With LoRA merged, one layer at a time, so that no device holds a second model. Every process must iterate."""
+    """Yields tensors with LoRA merged, a layer at a time, so no device holds two models. Every process must iterate."""
     stacked = {name: weight for name, weight in weights.items() if name.startswith(LAYERS)}
     for name in sorted(weights.keys() - stacked.keys()):
         yield _stored_names(name, 0)[0], to_host(weights[name].astype(dtype))

@@ -1,4 +1,4 @@
-"""The (data, fsdp, tensor) mesh, and where each weight lives on it."""
+"""This module makes the (data, fsdp, tensor) mesh, and says how each weight is sharded over it."""
 
 import math
 from collections.abc import Collection, Mapping
@@ -19,7 +19,7 @@ ROW_AXES = ("data", "fsdp")
 VOCABULARY_AXES = ("tensor", "fsdp")
 ENGINE_AXES = ("kv_heads", "head_size")
 
-# The mesh axes of a weight's last two dimensions, by the end of its name. Other weights are replicated.
+# A rule gives the mesh axes of a weight's last two dimensions, by the end of its name. Other weights are replicated.
 _RULES = (
     (("o_proj.weight", "down_proj.weight"), ("fsdp", "tensor")),
     (("_proj.weight", "embed_tokens.weight", "lm_head.weight"), ("tensor", "fsdp")),
@@ -29,13 +29,13 @@ _RULES = (
 
 
 def make_mesh(data: int = 1, fsdp: int = -1, tensor: int = 1) -> Mesh:
-    """A mesh over the first devices. One size may be -1, which takes all that are left."""
+    """Returns a mesh over the first devices. One size may be -1, which takes all that are left."""
     mesh = abstract_mesh(jax.device_count(), data, fsdp, tensor)
     return Mesh(np.array(jax.devices()[: mesh.size]).reshape(mesh.axis_sizes), mesh.axis_names)
 
 
 def abstract_mesh(devices: int, data: int, fsdp: int, tensor: int) -> AbstractMesh:
-    """The mesh that `make_mesh` would make of that many devices."""
+    """Returns the mesh that `make_mesh` would make of that many devices."""
     sizes = (data, fsdp, tensor)
     fixed = abs(math.prod(sizes))
     if sizes.count(-1) > 1 or 0 in sizes or fixed > devices or (-1 in sizes and devices % fixed):
@@ -55,17 +55,17 @@ def abstract_engine_mesh(devices: int, kv_heads: int) -> AbstractMesh:
 
 
 def weight_sharding(mesh: AnyMesh, name: str, shape: tuple[int, ...]) -> NamedSharding:
-    """The trainer's. A dimension that its mesh axis does not divide stays whole."""
+    """Returns a weight's sharding in the trainer. A dimension that its mesh axis does not divide stays whole."""
     return _by_rule(mesh, name, shape, {"fsdp": "fsdp", "tensor": "tensor"})
 
 
 def engine_sharding(mesh: AnyMesh, name: str, shape: tuple[int, ...]) -> NamedSharding:
-    """Tensor parallel over every device, because FSDP would gather all the weights for each token."""
+    """The engine is tensor parallel over every device, because FSDP would gather all the weights for each token."""
     return _by_rule(mesh, name, shape, {"tensor": ENGINE_AXES})
 
 
 def pool_sharding(mesh: AnyMesh, shape: tuple[int, int, int]) -> NamedSharding:
-    """Of a layer's cached keys or values, [N, K, H]."""
+    """Returns the sharding of a layer's cached keys or values, whose shape is [N, K, H]."""
     return _where_divisible(mesh, shape, (None, "kv_heads", "head_size"))
 
 
@@ -85,11 +85,15 @@ def _where_divisible(mesh: AnyMesh, shape: tuple[int, ...], wanted: tuple[Axes, 
 
 
 def constrain_sharding(array: jax.Array, *axes: Axes) -> jax.Array:
-    """Inside a program on the trainer's mesh, fixes how `array` is split. On one device it does nothing."""
+    """Fixes how `array` is sharded inside a program on the trainer's mesh. On one device it does nothing."""
     mesh = jax.typeof(array).sharding.mesh
     if mesh.size <= 1:
         return array
     return jax.lax.with_sharding_constraint(array, _where_divisible(mesh, array.shape, axes))
+
+
+def split_rows(array: jax.Array) -> jax.Array:
+    return constrain_sharding(array, ROW_AXES, *[None] * (array.ndim - 1))
 
 
 def replicated(mesh: AnyMesh) -> NamedSharding:
@@ -112,7 +116,7 @@ def to_devices(arrays: Tree, sharding: NamedSharding) -> Tree:
 
 
 def to_host(arrays: Any) -> Any:
-    """As NumPy arrays. If they span processes, all of those must call this."""
+    """Returns the arrays in NumPy. If they span processes, all of those must call this."""
 
     def fetch(array: jax.Array) -> np.ndarray:
         return np.asarray(array) if array.is_fully_addressable else multihost_utils.process_allgather(array, tiled=True)

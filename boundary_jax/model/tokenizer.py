@@ -1,9 +1,9 @@
-"""Text to token ids, such that users' text can never become a control token."""
+"""The tokenizer turns text into ids in such a way that a user's text can never become a control token."""
 
 import json
 import re
 from collections.abc import Sequence
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from pathlib import Path
 
 import jinja2
@@ -25,7 +25,7 @@ class Tokenizer:
         if not self._chat.chat_template:
             raise InputError(f"the model in {folder} has no chat template; use an instruction-tuned model")
         self._thinking = thinking
-        self._frames: dict[str, tuple[str, str]] = {}
+        self._render = cache(self._render_chat)
         # transformers rebuilds the pipeline from its own class, and can drop a step that the file has.
         self._full = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
         declared = sorted(self._chat.added_tokens_decoder.items())  # tokenizer_config.json may add more.
@@ -35,7 +35,7 @@ class Tokenizer:
         # A group's rollouts share their prompt, and often their turns and results.
         self._decode = lru_cache(_CACHED)(partial(self._full.decode, skip_special_tokens=False))
         self._encode = lru_cache(_CACHED)(lambda text: tuple(self._full.encode(text, add_special_tokens=False).ids))
-        # The same vocabulary with no added tokens. `split_special_tokens` would miss those that are
+        # This has the same vocabulary but no added tokens. `split_special_tokens` would miss those that are
         # not marked special, such as Qwen3's <think>.
         self._plain = tokenizers.Tokenizer(self._full.model)
         self._plain.normalizer = self._full.normalizer
@@ -45,30 +45,28 @@ class Tokenizer:
         self.end_of_turn: int = self._chat.eos_token_id
         self.end_tokens = frozenset({self.end_of_turn, *_generation_end_tokens(folder)})
         # Some templates begin the reply: with an open think block, or an empty one if thinking is off.
-        self.reply_opening = "".join(self._frame(QUESTION)[1].partition("<think>")[1:])
+        self.reply_opening = "".join(self._render(QUESTION)[1].partition("<think>")[1:])
 
     def encode(self, text: str) -> Tokens:
-        """For the project's own text, where an added token stands for itself."""
+        """Encodes trusted text, in which the text of an added token becomes that token."""
         return self._encode(text)
 
     def is_plain(self, text: str) -> bool:
         return not self._added.search(text)
 
     def encode_around(self, before: str, untrusted: str, after: str) -> Tokens:
-        """`before + untrusted + after`, with the middle always encoded as plain text."""
+        """Encodes `before + untrusted + after`, with the middle always as plain text."""
         if self.is_plain(untrusted):
             return self.encode(before + untrusted + after)
         middle = self._plain.encode(untrusted, add_special_tokens=False).ids
         return (*self.encode(before), *middle, *self.encode(after))
 
     def encode_prompt(self, template: str, question: str) -> Tokens:
-        if template not in self._frames:
-            self._frames[template] = self._frame(template)
-        before, after = self._frames[template]
+        before, after = self._render(template)
         return self.encode_around(before, question, after)
 
     def token_ends(self, untrusted: str) -> list[int]:
-        """The character offset at which each token of plain text ends."""
+        """Returns the character offset at which each token of plain text ends."""
         return [end for _, end in self._plain.encode(untrusted, add_special_tokens=False).offsets]
 
     def decode(self, tokens: Sequence[int]) -> str:
@@ -76,17 +74,17 @@ class Tokenizer:
         return self._decode(tuple(tokens))
 
     def count_unknown(self, tokens: Sequence[int]) -> int:
-        """Qwen's output layer is wider than its tokenizer, so such ids can be sampled."""
+        """Counts the ids that the tokenizer lacks. Qwen can sample them, since its output layer is wider."""
         return list(map(self._full.id_to_token, tokens)).count(None)
 
     def unknown_words(self, untrusted: str) -> list[str]:
-        """Only a tokenizer of whole words has any."""
+        """Returns the words that become the unknown token. Only a tokenizer of whole words has any."""
         encoding = self._plain.encode(untrusted, add_special_tokens=False)
-        places = zip(encoding.ids, encoding.offsets, strict=True)
-        return [untrusted[start:end] for token, (start, end) in places if token == self._chat.unk_token_id]
+        pairs = zip(encoding.ids, encoding.offsets, strict=True)
+        return [untrusted[start:end] for token, (start, end) in pairs if token == self._chat.unk_token_id]
 
-    def _frame(self, template: str) -> tuple[str, str]:
-        """The rendered chat before and after the question."""
+    def _render_chat(self, template: str) -> tuple[str, str]:
+        """Returns the rendered chat before and after the question."""
         try:
             chat = self._chat.apply_chat_template(
                 chat_messages(template),

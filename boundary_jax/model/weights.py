@@ -1,4 +1,4 @@
-"""A model's weights as a flat dictionary, such as {"layers.mlp.up_proj.weight": [layers, out, in]}.
+"""A model's weights are a flat dictionary, such as {"layers.mlp.up_proj.weight": [layers, out, in]}.
 
 Checkpoints, sharding rules and the optimiser all use this form, which no Flax release can change.
 """
@@ -38,7 +38,7 @@ def weights_of(module: nnx.Module) -> dict[str, Any]:
 
 
 def bind(kind: Callable[[ModelSpec, nnx.Rngs], Module], spec: ModelSpec, weights: Mapping[str, jax.Array]) -> Module:
-    """A `Decoder` or a `Layer` that holds `weights`."""
+    """Returns a `Decoder` or a `Layer` that holds `weights`."""
     graph, state = nnx.split(_abstract(kind, spec))
     nnx.replace_by_pure_dict(state, traverse_util.unflatten_dict(dict(weights), sep="."))
     return nnx.merge(graph, state)
@@ -66,7 +66,7 @@ def is_adapter(name: str) -> bool:
 
 
 def compute_dtype(name: str, spec: ModelSpec) -> str:
-    """Of a weight that is only read. Norms apply in float32, so rounding them would change the model."""
+    """Returns the dtype in which to hold a frozen weight. Norms apply in float32, so they must not be rounded."""
     return "float32" if name.endswith("norm.weight") else spec.dtype
 
 
@@ -82,7 +82,7 @@ def without_lora(spec: ModelSpec) -> ModelSpec:
 
 
 def new_adapters(spec: ModelSpec, seed: int, mesh: Mesh) -> Weights:
-    """LoRA weights that leave the model unchanged."""
+    """Returns initial LoRA weights, which leave the model unchanged."""
 
     def initialize() -> Weights:
         weights = weights_of(Decoder(spec, nnx.Rngs(seed)))
@@ -93,7 +93,7 @@ def new_adapters(spec: ModelSpec, seed: int, mesh: Mesh) -> Weights:
 
 
 def merged_weight(weights: Weights, name: str, lora_scale: float) -> jax.Array:
-    """One base weight, with its adapter added if it has one."""
+    """Returns one base weight, with its adapter added if it has one."""
     stem = name.removesuffix(".weight")
     if f"{stem}.lora_a" not in weights:
         return weights[name]

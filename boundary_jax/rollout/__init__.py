@@ -1,1 +1,1 @@
-"""The search episode and the engines that sample it."""
+"""This package runs search episodes against an engine and a retriever, and collects them into groups."""

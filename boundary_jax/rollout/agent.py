@@ -19,7 +19,7 @@ class Agent:
     decider: Decider | None = None  # Without one, the policy's own tokens say when to search and when to abstain.
 
     def scheduler(self, ordered: bool = True) -> Scheduler:
-        """The scheduler takes the engine over, with an empty prefix cache that lasts until the weights change."""
+        """Returns a scheduler that takes the engine over. Its prefix cache starts empty and lasts until new weights."""
         if isinstance(self.retriever, CachedRetriever):
             self.retriever.clear()
         return Scheduler(self.env, self.engine, self.retriever, ordered)

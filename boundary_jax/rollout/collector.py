@@ -1,4 +1,4 @@
-"""Samples the groups that a method asks for, and scores them."""
+"""The collector samples the groups that a method asks for, and scores them."""
 
 import itertools
 import random
@@ -23,7 +23,7 @@ Sample = Callable[[Sequence[tuple[Question, Draw]]], list[Trajectory]]  # It giv
 class Batch(NamedTuple):
     groups: list[Group]
     signals: list[Signal]
-    sampled_tokens: int  # Those of discarded rollouts too.
+    sampled_tokens: int  # It counts those of discarded rollouts too.
     search_retries: int
     stage: int
 
@@ -37,13 +37,13 @@ class Collector:
     questions: Sequence[Question]
     frozen: FrozenGroups | None
     size: int
-    rounds: int  # Above 1, DAPO's refill.
+    rounds: int  # Above 1, flat groups give way to further draws, as in DAPO's dynamic sampling.
     overlong_share: float
     temperature: float
     seed: int
 
     def questions_at(self, step: int) -> list[list[Question]]:
-        """For each round that the step may need."""
+        """Returns the questions of each round that the step may need."""
         first = (step - 1) * self.rounds + 1
         return [batch_at(self.questions, self.size, self.seed, first + n) for n in range(self.rounds)]
 

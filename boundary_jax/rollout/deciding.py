@@ -1,4 +1,4 @@
-"""A rollout that stops after each thought, drafts an answer, and lets a decider choose what to do with it.
+"""Here a rollout stops after each thought, drafts an answer, and lets a decider choose what to do with it.
 
     thought -+- <answer> draft </answer>
              +- <answer> I DON'T KNOW </answer>
@@ -14,16 +14,16 @@ from dataclasses import replace
 from boundary_jax.engines.engine import Completion, Sampling
 from boundary_jax.errors import InputError
 from boundary_jax.protocol import ABSTENTION
-from boundary_jax.rollout.episode import STOPS, Episode, Player, State
+from boundary_jax.rollout.episode import STOPS, Coroutine, Episode, State
 from boundary_jax.trajectory import Action, Author, Decider, Decision, Ending, Fork, Span, Trajectory
 
 _THINK, _THINK_END, _SEARCH = "<think>", "</think>", "<search>"
-_THOUGHT, _FORK, _DRAFT, _QUERY = range(1, 5)  # The parts of a turn, each with its own seed.
+_THOUGHT, _FORK, _DRAFT, _QUERY = range(1, 5)  # These are the parts of a turn, and each has its own seed.
 
 
-def play_deciding(episode: Episode, decider: Decider) -> Player[Trajectory]:
+def play_deciding(episode: Episode, decider: Decider) -> Coroutine[Trajectory]:
     """Returns the rollout that the decider chose. Its `decisions` go on along any search that was only explored."""
-    episode = replace(episode, sampling=_matched(episode.sampling, decider.temperature))
+    episode = replace(episode, sampling=_at_temperature(episode.sampling, decider.temperature))
     task, state = episode.task, episode.start()
     rng, decisions, chosen = random.Random(repr(task.seed)), list[Decision](), None
     while True:
@@ -47,7 +47,7 @@ def play_deciding(episode: Episode, decider: Decider) -> Player[Trajectory]:
         state = yield from episode.search(searching)
 
 
-def _matched(sampling: Sampling, temperature: float | None) -> Sampling:
+def _at_temperature(sampling: Sampling, temperature: float | None) -> Sampling:
     """Returns a sampling that draws the same tokens, and gives their log-probs at `temperature`."""
     if temperature is None:
         return sampling
@@ -59,8 +59,8 @@ def _matched(sampling: Sampling, temperature: float | None) -> Sampling:
     return sampling if sampling.temperature else Sampling(temperature, top_k=1)
 
 
-def _think(episode: Episode, state: State) -> Player[State]:
-    """The state after the thought has ended if the policy never closed it."""
+def _think(episode: Episode, state: State) -> Coroutine[State]:
+    """Returns the state after a thought. The rollout has ended there if the policy never closed the thought."""
     if not state.spans or not state.spans[-1].text.rstrip().endswith(_THINK):  # A chat template may have opened it.
         state = episode.force(state, _THINK)
     if state.ending:
@@ -73,7 +73,7 @@ def _think(episode: Episode, state: State) -> Player[State]:
     return replace(after, ending=episode.step(state, request, completion).ending or Ending.NO_ACTION)
 
 
-def _draft(episode: Episode, state: State) -> Player[Decision]:
+def _draft(episode: Episode, state: State) -> Coroutine[Decision]:
     """Plays the branch that answers. A rollout that broke off leaves nothing to decide, and has no fork."""
     opening = episode.env.protocol.write_answer("\0").partition("\0")[0].rstrip()
     answering = episode.force(state, opening)
@@ -87,8 +87,8 @@ def _draft(episode: Episode, state: State) -> Player[Decision]:
     return Decision(state.spans, draft, fork, may_search=state.turn < episode.env.max_searches)
 
 
-def _fork(episode: Episode, state: State, answer_opening: str) -> Player[Fork]:
-    """Reads the policy's own preference at the token where its answer and its search part."""
+def _fork(episode: Episode, state: State, answer_opening: str) -> Coroutine[Fork]:
+    """Reads the policy's own preference at the token where its answer and its search diverge."""
     answer, search = (episode.encode(state, opening) for opening in (answer_opening, _SEARCH))
     lead = tuple(
         token for token, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], zip(answer, search, strict=False))
@@ -100,7 +100,7 @@ def _fork(episode: Episode, state: State, answer_opening: str) -> Player[Fork]:
 
 
 def _abstention(episode: Episode, state: State) -> Trajectory:
-    """Nothing is sampled after it or trained on it, so it may pass the token limits."""
+    """Returns the branch that abstains. Nothing follows it or is trained on it, so it may pass the token limits."""
     text = episode.env.protocol.write_answer(ABSTENTION)
     span = Span(Author.POLICY, text, episode.encode(state, text), forced=True)
     return episode.trajectory(replace(state.extended(span), ending=Ending.ANSWER))

@@ -1,4 +1,4 @@
-"""What the policy is shown: prompts and search results, within their token limits."""
+"""The environment makes what the policy is shown, which is prompts and search results, within their token limits."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -17,9 +17,9 @@ class Environment:
     max_searches: int
     top_k: int
     max_prompt_tokens: int
-    max_response_tokens: int  # Results included.
+    max_response_tokens: int  # It counts the search results too.
     max_turn_tokens: int
-    max_result_tokens: int  # One result block, with its tags.
+    max_result_tokens: int  # It limits one result block, with its tags.
 
     def prompt(self, question: Question, variant: str) -> Tokens:
         if variant not in self.prompts:
@@ -33,7 +33,7 @@ class Environment:
         return tokens
 
     def check(self, questions: Sequence[Question]) -> None:
-        """Raises now what would otherwise stop a run part-way."""
+        """Raises now any error in the prompts or limits that would otherwise stop a run part-way."""
         self.result([])
         for question in questions:
             for variant in self.prompts:

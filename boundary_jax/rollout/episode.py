@@ -1,4 +1,4 @@
-"""A rollout's immutable state, and the steps that lead from one state to the next.
+"""This module holds a rollout's immutable state, and the steps that lead from one state to the next.
 
 A state is little more than its spans, so any saved rollout can be cut after a span and continued from there.
 """
@@ -20,8 +20,8 @@ from boundary_jax.trajectory import NO_SEARCH, Author, Ending, Passage, Question
 STOPS = (SEARCH_END, ANSWER_END)
 
 T = TypeVar("T")
-# A player yields what it needs. A Request is answered with its Completion, and a query with its passages.
-Player = Generator[Request | str, Any, T]
+# A coroutine yields what it needs. A Request is answered with its Completion, and a query with its passages.
+Coroutine = Generator[Request | str, Any, T]
 
 
 @dataclass(frozen=True)
@@ -29,8 +29,8 @@ class Task:
     question: Question
     variant: str  # This names its prompt.
     seed: tuple[int, ...]
-    prefix: tuple[Span, ...] = ()  # The first spans of an earlier rollout of this question, from which it branches.
-    opening: str = ""  # Text that the policy is made to write first.
+    prefix: tuple[Span, ...] = ()  # It branches from these first spans of an earlier rollout of the question.
+    opening: str = ""  # The policy is made to write this text first.
     greedy: bool = False  # It is decoded greedily, with log-probs at the sampling's temperature.
 
     @property
@@ -42,10 +42,10 @@ class Task:
 class State:
     prompt: Tokens
     spans: tuple[Span, ...]
-    turn: int  # How many turns are complete.
-    turn_start: int  # The first span of the turn that is being written.
+    turn: int  # This many turns are complete.
+    turn_start: int  # This is the index of the first span of the turn that is being written.
     weight_version: int = 0
-    query: str | None = None  # The search that must be answered before the next turn.
+    query: str | None = None  # This search must be answered before the next turn.
     ending: Ending | None = None
 
     @property
@@ -58,28 +58,28 @@ class State:
 
 @dataclass(frozen=True)
 class Episode:
-    """The rules of one rollout. Each request extends the last by exactly the ids that were sampled and inserted."""
+    """An episode applies one rollout's rules. A request extends the last by exactly the ids sampled and inserted."""
 
     env: Environment
     task: Task
     sampling: Sampling
-    rollout: int  # The scheduler's name for it.
+    rollout: int  # This is its id in the scheduler.
 
-    def play(self) -> Player[Trajectory]:
+    def play(self) -> Coroutine[Trajectory]:
         """The policy writes every turn itself, after the task's opening."""
         state = self.force(self.start(), self.task.opening)
         while not state.ending:
             state = yield from self.search((yield from self.write_turn(state)))
         return self.trajectory(state)
 
-    def write_turn(self, state: State, *part: int) -> Player[State]:
+    def write_turn(self, state: State, *part: int) -> Coroutine[State]:
         """The policy writes the rest of its turn."""
         if state.ending:
             return state
         request = self.request(state, *part)
         return self.step(state, request, (yield request))
 
-    def search(self, state: State) -> Player[State]:
+    def search(self, state: State) -> Coroutine[State]:
         """Makes the search that the state asks for, if any."""
         if state.query is None:
             return state
@@ -99,29 +99,28 @@ class Episode:
             raise InputError(
                 "a rollout cannot branch from the end of a turn; cut it before the turn or after its result"
             )
-        return self._within_limits(state)
+        return self._if_it_fits(state, state)
 
     def force(self, state: State, text: str) -> State:
         """The policy is made to write `text`, which carries no loss."""
         if state.ending or not text:
             return state
-        forced = self._within_limits(state.extended(Span(Author.POLICY, text, self.encode(state, text), forced=True)))
-        return replace(state, ending=forced.ending) if forced.ending else forced
+        return self._if_it_fits(state, state.extended(Span(Author.POLICY, text, self.encode(state, text), forced=True)))
 
     def encode(self, state: State, text: str) -> Tokens:
-        """The ids that continue `state` with `text`. A token such as `><` may have begun it already."""
+        """Returns the ids that continue `state` with `text`. A token such as `><` may have begun it already."""
         begun = ""
         if last := state.spans[state.turn_start :][-1:]:
             begun = self.env.tokenizer.decode(last[0].tokens)[len(last[0].text) :].lstrip()
         return self.env.tokenizer.encode(text.removeprefix(begun))
 
     def request(self, state: State, *part: int, stop: tuple[str, ...] = STOPS) -> Request:
-        """`part` tells apart the seeds of several requests in one turn."""
-        seed = (*self.task.seed, state.turn, *part)
-        return Request(self.rollout, state.context, self._room(state), stop, seed, self.sampling, len(state.prompt))
+        """Returns the request that continues `state`. `part` tells apart the seeds of several requests in one turn."""
+        seed, limit = (*self.task.seed, state.turn, *part), self._tokens_left(state)
+        return Request(self.rollout, state.context, limit, stop, seed, self.sampling, len(state.prompt))
 
     def write(self, state: State, request: Request, completion: Completion) -> State:
-        """A span's text ends at its stop string. What shares that string's last token stays in the ids only."""
+        """Appends the completion as a span. Its text ends at the stop string, but its ids keep the last token."""
         ended = completion.finish is Finish.END_OF_TURN
         text = self.env.tokenizer.decode(completion.tokens[:-1] if ended else completion.tokens)
         text = text[: min((text.index(stop) + len(stop) for stop in request.stop if stop in text), default=None)]
@@ -129,7 +128,7 @@ class Episode:
         return replace(state.extended(span), weight_version=completion.weight_version)
 
     def step(self, state: State, request: Request, completion: Completion) -> State:
-        """The completion ends a turn. The state after it has ended, asks for a search, or is ready for the next."""
+        """Ends a turn with the completion. The new state has ended, asks for a search, or starts the next turn."""
         state, protocol = self.write(state, request, completion), self.env.protocol
         text = "".join(span.text for span in state.spans[state.turn_start :])
         if completion.finish is Finish.LENGTH:
@@ -165,19 +164,18 @@ class Episode:
 
     def _next_turn(self, state: State, *inserted: Span) -> State:
         spans = state.spans + inserted
-        after = self._within_limits(replace(state, spans=spans, turn=state.turn + 1, turn_start=len(spans)))
-        return replace(state, ending=after.ending) if after.ending else after
+        return self._if_it_fits(state, replace(state, spans=spans, turn=state.turn + 1, turn_start=len(spans)))
 
-    def _room(self, state: State) -> int:
+    def _tokens_left(self, state: State) -> int:
         lengths = [len(span.tokens) for span in state.spans]
         in_turn = sum(lengths[state.turn_start :])
         return min(self.env.max_turn_tokens - in_turn, self.env.max_response_tokens - sum(lengths))
 
-    def _within_limits(self, state: State) -> State:
-        return state if self._room(state) > 0 else replace(state, ending=Ending.LENGTH)
+    def _if_it_fits(self, before: State, after: State) -> State:
+        return after if self._tokens_left(after) > 0 else replace(before, ending=Ending.LENGTH)
 
     def _query_logprobs(self, turn: Sequence[Span]) -> list[float]:
-        """Returns those of the tokens that lie wholly between the turn's search tags."""
+        """Returns the log-probs of the tokens that lie wholly between the turn's search tags."""
         tokens = [token for span in turn for token in span.tokens]
         logprobs = [value for span in turn for value in span.logprobs or [0.0] * len(span.tokens)]
 

@@ -1,4 +1,4 @@
-"""Rollouts of `frozen.model`, sampled once before training and kept in the run folder."""
+"""The rollouts of `frozen.model` are sampled once before training, and kept in the run folder."""
 
 import dataclasses
 import json
@@ -16,7 +16,7 @@ from boundary_jax.trajectory import Author, Ending, Group, Outcome, Question, Sp
 
 
 class FrozenGroups:
-    """They stay on disk, since an epoch of long rollouts would not fit in memory."""
+    """The groups stay on disk, since an epoch of long rollouts would not fit in memory."""
 
     def __init__(self, path: Path, questions: Sequence[Question], sizes: Mapping[str, int]) -> None:
         self._numbers = {question: number for number, question in enumerate(questions)}
@@ -27,7 +27,7 @@ class FrozenGroups:
         )
 
     def missing(self, batches: Sequence[Sequence[Question]]) -> list[list[Question]]:
-        """Each batch's questions that are neither stored nor in an earlier batch."""
+        """Returns each batch's questions that are neither stored nor in an earlier batch."""
         seen, parts = {number for (number,) in self._store.execute("SELECT question FROM groups")}, []
         for batch in batches:
             parts.append([question for question in dict.fromkeys(batch) if self._numbers[question] not in seen])
@@ -42,7 +42,7 @@ class FrozenGroups:
             raise InputError("the weights of frozen.model have changed since this run first sampled from them")
         prompts = [variant for variant, size in self._sizes.items() for _ in range(size)]
         for batch in tqdm(batches, desc="frozen rollouts", unit="batch"):
-            # One number longer than the seeds of validation, which also stand at step 0.
+            # These seeds are one number longer than those of validation, which also stand at step 0.
             tasks = [
                 Task(question, variant, (seed, 0, self._numbers[question], n, 1))
                 for question in batch

@@ -1,4 +1,4 @@
-"""An open batch of rollouts: they join, advance and leave one by one, against one engine and one retriever."""
+"""The scheduler is an open batch: rollouts join, advance and leave one by one, on one engine and one retriever."""
 
 import itertools
 import threading
@@ -11,7 +11,7 @@ from boundary_jax.engines.engine import Engine, Failure, Request, Sampling
 from boundary_jax.retrieval.retriever import Retriever
 from boundary_jax.rollout.deciding import play_deciding
 from boundary_jax.rollout.environment import Environment
-from boundary_jax.rollout.episode import Episode, Player, Task
+from boundary_jax.rollout.episode import Coroutine, Episode, Task
 from boundary_jax.trajectory import Decider, Passage, Trajectory
 
 Finished = dict[int, Trajectory | Exception]
@@ -29,23 +29,23 @@ class Scheduler:
 
     def __init__(self, env: Environment, engine: Engine, retriever: Retriever, ordered: bool = True) -> None:
         self._env, self._engine, self._retriever, self._ordered = env, engine, retriever, ordered
-        self._names = itertools.count()
-        self._waiting: dict[int, Player[Trajectory]] = {}
-        self._live: dict[int, Player[Trajectory]] = {}
-        self._requests: dict[int, Request] = {}  # Not yet given to the engine.
+        self._ids = itertools.count()
+        self._waiting: dict[int, Coroutine[Trajectory]] = {}
+        self._live: dict[int, Coroutine[Trajectory]] = {}
+        self._requests: dict[int, Request] = {}  # The engine has not been given these yet.
         self._decoding: set[int] = set()
-        self._queries: dict[int, str] = {}  # Not yet given to the retriever.
+        self._queries: dict[int, str] = {}  # The retriever has not been given these yet.
         self._call: tuple[list[int], Future[list[list[Passage]]]] | None = None
         self._finished: Finished = {}
         engine.reset()
 
     def __len__(self) -> int:
-        """The rollouts that have been added and have not yet been returned or cancelled."""
+        """Counts the rollouts that have been added and have not yet been returned or cancelled."""
         return len(self._waiting) + len(self._live)
 
     def add(self, task: Task, sampling: Sampling, decider: Decider | None = None) -> int:
-        """Returns the rollout's name. A task that branches from a prefix or an opening plays on without the decider."""
-        episode = Episode(self._env, task, replace(sampling, top_k=1) if task.greedy else sampling, next(self._names))
+        """Returns the rollout's id. A task that branches from a prefix or an opening runs without the decider."""
+        episode = Episode(self._env, task, replace(sampling, top_k=1) if task.greedy else sampling, next(self._ids))
         self._waiting[episode.rollout] = (
             play_deciding(episode, decider) if decider and not (task.prefix or task.opening) else episode.play()
         )
@@ -59,7 +59,7 @@ class Scheduler:
             self._engine.cancel(rollout)
 
     def step(self) -> Finished:
-        """Works a little, and returns the rollouts that ended. A failed one gives its error, and spoils no other."""
+        """Advances the rollouts, and returns those that ended. A failed one gives its error, and spoils no other."""
         for rollout in list(itertools.islice(self._waiting, self._engine.concurrency - len(self._live))):
             self._live[rollout] = self._waiting.pop(rollout)
             self._resume({rollout: None})
@@ -70,7 +70,7 @@ class Scheduler:
         if self._decoding:
             replies = {reply.rollout: reply for reply in self._engine.collect()}
             self._decoding -= replies.keys()
-            self._resume({name: r.error if isinstance(r, Failure) else r for name, r in replies.items()})
+            self._resume({n: r.error if isinstance(r, Failure) else r for n, r in replies.items()})
         self._advance_searches()
         finished, self._finished = self._finished, {}
         return finished
@@ -78,10 +78,10 @@ class Scheduler:
     def _resume(self, replies: Mapping[int, Any]) -> None:
         """Each rollout goes on until it next needs the engine or the retriever."""
         for rollout, reply in replies.items():
-            if not (player := self._live.get(rollout)):
+            if not (coroutine := self._live.get(rollout)):
                 continue
             try:
-                need = player.throw(reply) if isinstance(reply, Exception) else player.send(reply)
+                need = coroutine.throw(reply) if isinstance(reply, Exception) else coroutine.send(reply)
             except Exception as end:
                 self._finished[rollout] = end.value if isinstance(end, StopIteration) else end
                 del self._live[rollout]
@@ -98,7 +98,7 @@ class Scheduler:
             self._resume(dict(zip(rollouts, [error] * len(rollouts) if error else future.result(), strict=True)))
         if self._queries and not self._call:
             self._call = list(self._queries), Future()
-            # A daemon, so that a search which hangs cannot keep the process from ending.
+            # The thread is a daemon, so that a search which hangs cannot keep the process from ending.
             threading.Thread(
                 target=self._search, args=(list(self._queries.values()), self._call[1]), daemon=True
             ).start()

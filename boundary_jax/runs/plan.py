@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding
 
 from boundary_jax.config import with_overrides
-from boundary_jax.engines.layouts import ALONE, SHARES
+from boundary_jax.engines.layouts import JAX_ENGINE_SHARE, MEMORY_SHARES
 from boundary_jax.errors import InputError
 from boundary_jax.model.architecture import Architecture, read_architecture
 from boundary_jax.model.attention import QUERY_BLOCK
@@ -40,7 +40,7 @@ _FEWEST_ROLLOUTS = 4  # Of full length, that a server's cache should hold.
 class Hardware:
     devices: int
     memory: float  # Bytes on each.
-    layout: str  # One of `layouts.SHARES`, or "jax" for the JAX engine and no servers.
+    layout: str  # One of `layouts.MEMORY_SHARES`, or "jax" for the JAX engine and no servers.
     server_tp: int
     trainer_share: float | None = None
     server_share: float | None = None
@@ -72,12 +72,12 @@ def plan(settings: Settings, hardware: Hardware) -> list[Budget]:
     spec, devices = planned_spec(settings), hardware.devices
     if hardware.layout == "jax":
         parts = trainer_memory(settings, spec, devices) | _engine_memory(settings, spec, devices)
-        return [Budget("trainer", parts, (hardware.trainer_share or ALONE) * hardware.memory)]
+        return [Budget("trainer", parts, (hardware.trainer_share or JAX_ENGINE_SHARE) * hardware.memory)]
     training = devices // 2 if hardware.layout == "split" else devices
     serving = devices - training or devices
     if not training or serving % hardware.server_tp:
         raise InputError(f"{devices} device(s) cannot hold the {hardware.layout} layout with servers of that size")
-    trainer_share, server_share = SHARES[hardware.layout]
+    trainer_share, server_share = MEMORY_SHARES[hardware.layout]
     trainer_limit = (hardware.trainer_share or trainer_share) * hardware.memory
     server_limit = (hardware.server_share or server_share) * hardware.memory
     return [

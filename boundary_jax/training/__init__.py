@@ -1,1 +1,1 @@
-"""Packing, losses, the update, the warm start and the loop."""
+"""This package turns rollouts into examples, packs them, updates the weights and saves checkpoints."""

@@ -1,7 +1,6 @@
-"""Orbax checkpoints of the trainer's state and the method's."""
+"""Orbax checkpoints hold the trainer's state and the method's."""
 
 import logging
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 import orbax.checkpoint as ocp
+from orbax.checkpoint.checkpoint_managers import AnyPreservationPolicy, CustomSteps, LatestN
 
 from boundary_jax.errors import InputError
 from boundary_jax.model.weights import Weights
@@ -20,32 +20,21 @@ log = logging.getLogger(__name__)
 
 
 def saved_steps(folder: Path) -> list[int]:
-    """The steps of the complete checkpoints."""
+    """Returns the steps of the complete checkpoints."""
     return sorted(ocp.utils.checkpoint_steps(folder)) if folder.is_dir() else []
 
 
 @jax.jit
 def _checksum(arrays: Any) -> jax.Array:
-    """The sum of their bits, which is the same on any mesh. Orbax would read a changed byte without complaint."""
+    """Sums the arrays' bits, with the same result on any mesh. Orbax would read a changed byte without complaint."""
     return jnp.stack([jax.lax.bitcast_convert_type(array, jnp.uint32).sum() for array in jax.tree.leaves(arrays)]).sum()
-
-
-class _LatestAndBest:
-    """An Orbax preservation policy."""
-
-    def __init__(self, latest: int) -> None:
-        self.latest, self.best = latest, 0
-
-    def should_preserve(self, checkpoints: Sequence[Any], *, context: object) -> list[bool]:
-        latest = sorted(info.step for info in checkpoints)[-self.latest :]
-        return [info.step in (*latest, self.best) for info in checkpoints]
 
 
 class Checkpoints:
     """With `keep` unset the folder is only read, so a run that is still training can be opened."""
 
     def __init__(self, folder: Path, keep: int | None = None) -> None:
-        self._folder, self._policy = folder, _LatestAndBest(keep or 0)
+        self._folder, self._policy = folder, AnyPreservationPolicy([LatestN(keep)])
         options = ocp.CheckpointManagerOptions(
             preservation_policy=self._policy, create=bool(keep), cleanup_tmp_directories=bool(keep)
         )
@@ -54,7 +43,7 @@ class Checkpoints:
     def save(self, step: int, train_state: TrainState, method_state: State, best: int) -> None:
         """Returns once the arrays are copied. They are written while training goes on, and then old ones removed."""
         self._finish_writing()
-        self._policy.best = best
+        self._policy.policies = [self._policy.policies[0], CustomSteps([best])]
         trees = _trees(train_state)
         items = ocp.args.Composite(
             **{name: ocp.args.StandardSave(tree) for name, tree in trees.items()},
@@ -64,7 +53,7 @@ class Checkpoints:
         self._manager.save(step, args=items, force=True)
 
     def restore_latest(self, like: TrainState) -> tuple[int, TrainState, State]:
-        """Arrays take the shardings of `like`, whatever mesh saved them. Those of `like` are deleted.
+        """Restores the latest checkpoint with the shardings of `like`, whatever mesh saved it, and frees `like`.
 
         A checkpoint counts as damaged, and is set aside, only if an earlier one can be read.
         """

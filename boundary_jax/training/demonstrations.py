@@ -1,4 +1,4 @@
-"""Scripted rollouts for the warm start, built from training questions and real retrieval.
+"""The warm start's demonstrations are scripted rollouts, built from training questions and real retrieval.
 
 They show how to draft an answer before every action, and how to read. Whether to search, answer or abstain is left to
 chance, so they say nothing of the model's boundary.
@@ -18,7 +18,7 @@ from boundary_jax.rollout.environment import Environment
 from boundary_jax.trajectory import NO_SEARCH, SEARCH, Author, Question, Span, Tokens
 
 _NO_SEARCH_PROMPT = 0.08
-_SEARCHES = (0.2, 0.72, 0.08)  # The chance of none, one and two. Reading is the hard skill, so most practise it.
+_SEARCHES = (0.2, 0.72, 0.08)  # These are the chances of 0, 1 and 2. Reading is the hard skill, so most search.
 _ABSTAINS = 0.12
 # A model that is often shown to keep its draft stops reading. So most first drafts are a similar question's answer,
 # and most demonstrations take a question whose search finds the right one.
@@ -35,7 +35,7 @@ class Demonstration:
 
 
 class _Script(NamedTuple):
-    """What a demonstration will do. It is drawn before its question is."""
+    """A script says what a demonstration will do. It is drawn before its question is."""
 
     variant: str
     searches: int
@@ -47,7 +47,7 @@ class _Script(NamedTuple):
 def demonstrations(
     questions: Sequence[Question], envs: Sequence[Environment], retriever: Retriever, count: int, seed: int
 ) -> list[Demonstration]:
-    """They take the environments in turn. A question recurs only when all have been tried."""
+    """Returns demonstrations that take the environments in turn. A question recurs only when all have been tried."""
     rng, is_plain = random.Random(seed), envs[0].tokenizer.is_plain
     usable = sorted((q for q in questions if q.golds and all(map(is_plain, (q.text, *q.golds)))), key=lambda q: q.text)
     if count and not usable:

@@ -1,4 +1,4 @@
-"""From a method's signal to weighted examples, one list per update."""
+"""This module turns a method's signals into weighted examples, with one list for each update."""
 
 import random
 from collections import defaultdict
@@ -26,14 +26,15 @@ def minibatches(
     prompt_of: PromptOf,
     seed: str = "",
 ) -> list[list[Example]]:
-    """Splits by question and fixes every denominator, and only then drops what has no gradient."""
+    """Splits the batch by question and fixes every loss denominator, and only then drops what has no gradient."""
     parts: dict[int, list[tuple[Group, Signal]]] = {}
     for group, signal in zip(groups, signals, strict=True):
         parts.setdefault(group.index // questions_per_update, []).append((group, signal))
     batches, rng = [], random.Random(seed)
     for _, part in sorted(parts.items()):
-        examples = _reinforced(part, loss, rng) + _imitated(part, loss, prompt_of) + _chosen(part, loss)
-        if not examples:  # One span with no weight still measures the sampler's gap.
+        examples = _rl_examples(part, loss, rng) + _target_examples(part, loss, prompt_of)
+        examples += _choice_examples(part, loss)
+        if not examples:  # One rollout with no weight still measures the gap to the sampler's log-probs.
             group = part[0][0]
             probe = group.trajectories[0]
             examples = [example_of(probe.prompt, probe.spans, sampled=not group.frozen)]
@@ -41,25 +42,26 @@ def minibatches(
     return batches
 
 
-def _reinforced(part: Part, loss: LossSettings, rng: random.Random) -> list[Example]:
-    rollouts = [pair for group, signal in part if signal.reinforce for pair in _credited(group, signal)]
-    tokens = sum(len(trajectory.spans[index].tokens) for trajectory, credit in rollouts for index in credit)
+def _rl_examples(part: Part, loss: LossSettings, rng: random.Random) -> list[Example]:
+    rollouts = [pair for group, signal in part if signal.reinforce for pair in _span_advantages(group, signal)]
+    tokens = sum(len(trajectory.spans[index].tokens) for trajectory, advantages in rollouts for index in advantages)
     examples = []
-    for unit, (trajectory, credit) in enumerate(rollouts, start=1):
-        sizes = {index: len(trajectory.spans[index].tokens) for index in credit}
+    for number, (trajectory, advantages) in enumerate(rollouts, start=1):
+        sizes = {index: len(trajectory.spans[index].tokens) for index in advantages}
         denominator = tokens if loss.aggregation == "token" else len(rollouts) * sum(sizes.values())
         # Dividing by the chance of being kept leaves the expected gradient as it was.
-        needed = any(credit.values()) or loss.entropy_advantage
+        needed = any(advantages.values()) or loss.entropy_advantage
         chance = 1 if needed else loss.flat_share if loss.kl or loss.entropy else 0
         if rng.random() < chance:
-            spans = [replace(span, forced=index not in credit) for index, span in enumerate(trajectory.spans)]
-            advantage = np.repeat(list(credit.values()), list(sizes.values()))
+            spans = [replace(span, forced=index not in advantages) for index, span in enumerate(trajectory.spans)]
+            advantage = np.repeat(list(advantages.values()), list(sizes.values()))
             example = example_of(trajectory.prompt, spans)
-            examples.append(replace(example, advantage=advantage, rl_weight=1 / denominator / chance, unit=unit))
+            weight = 1 / denominator / chance
+            examples.append(replace(example, advantage=advantage, rl_weight=weight, sequence_id=number))
     return examples
 
 
-def _credited(group: Group, signal: Signal) -> Iterator[tuple[Trajectory, dict[int, float]]]:
+def _span_advantages(group: Group, signal: Signal) -> Iterator[tuple[Trajectory, dict[int, float]]]:
     """Yields each branch with the advantages of its spans, by their indexes. A shared span goes to its first branch.
 
     Unless the signal has advantages by span, a span takes the mean advantage of the rollouts that share it.
@@ -76,17 +78,17 @@ def _credited(group: Group, signal: Signal) -> Iterator[tuple[Trajectory, dict[i
             if span.origin:
                 shared[span].append(advantage)
     for branch, advantage in branches:
-        credit = {}
+        advantages = {}
         for index, span in enumerate(branch.spans):
-            if holders := shared.pop(span, None) if span.origin else span.sampled and [advantage]:
-                by_span = signal.span_advantages
-                credit[index] = fmean(holders) if by_span is None else by_span.get(span, 0.0)
-        if credit:
-            yield branch, credit
+            if values := shared.pop(span, None) if span.origin else span.sampled and [advantage]:
+                given = signal.span_advantages
+                advantages[index] = fmean(values) if given is None else given.get(span, 0.0)
+        if advantages:
+            yield branch, advantages
 
 
-def _imitated(part: Part, loss: LossSettings, prompt_of: PromptOf) -> list[Example]:
-    """Under DPO a target needs a rejected rollout, which gets the opposite weight. Units count down from 0."""
+def _target_examples(part: Part, loss: LossSettings, prompt_of: PromptOf) -> list[Example]:
+    """Under DPO a target needs a rejected rollout, with the opposite weight. Sequence ids count down from 0."""
     searched = {(group.index, group.frozen): group for group, _ in part if group.variant == SEARCH}
     targets = [(g, t) for g, signal in part for t in signal.targets if t.rejected is not None or not loss.dpo_beta]
     examples = []
@@ -94,10 +96,10 @@ def _imitated(part: Part, loss: LossSettings, prompt_of: PromptOf) -> list[Examp
         members = [(group, target)]
         if loss.dpo_beta and target.rejected is not None:
             members.append((searched[group.index, group.frozen], Target(target.rejected, -target.weight, SEARCH)))
-        for holder, member in members:
-            example = _example_under(holder, member, prompt_of)
+        for owner, member in members:
+            example = _example_under(owner, member, prompt_of)
             weight = member.weight / len(targets) / example.loss_tokens
-            examples.append(replace(example, supervised_weight=weight, unit=-number))
+            examples.append(replace(example, supervised_weight=weight, sequence_id=-number))
     return examples
 
 
@@ -107,7 +109,7 @@ def _example_under(group: Group, target: Target, prompt_of: PromptOf) -> Example
     return example_of(prompt, trajectory.spans, sampled=variant == group.variant and not group.frozen)
 
 
-def _chosen(part: Part, loss: LossSettings) -> list[Example]:
+def _choice_examples(part: Part, loss: LossSettings) -> list[Example]:
     """Each choice adds a cross-entropy at its fork. Where abstaining was best, the policy learns not to answer."""
     choices = [(group.trajectories[choice.rollout], choice) for group, signal in part for choice in signal.choices]
     if choices and loss.dpo_beta:

@@ -1,4 +1,4 @@
-"""The output head, run in chunks and only on positions that carry loss."""
+"""The output head runs in chunks, and only on the positions under the loss mask."""
 
 from functools import partial
 
@@ -6,22 +6,22 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, Real
 
-from boundary_jax.model.matmul import matmul, matmul_over_rows
+from boundary_jax.model.matmul import matmul, transposed_matmul
 from boundary_jax.model.sharding import VOCABULARY_AXES, constrain_sharding
 
-Scores = Float[Array, "B T 2"]  # The label's log-prob, and the entropy.
+LogprobEntropy = Float[Array, "B T 2"]  # The last axis holds the label's log-prob and the entropy.
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def chunked_scores(
+def chunked_logprobs(
     chunk: int,
     temperature: float,
     hidden: Float[Array, "B T D"],
     head: Float[Array, "V D"],
     labels: Int[Array, "B T"],
     count: Int[Array, ""],
-) -> Scores:
-    """Scores the first `count` positions of each row, holding logits for `chunk` of them at a time.
+) -> LogprobEntropy:
+    """Returns the log-probs and entropies of each row's first `count` labels, with logits for `chunk` at a time.
 
     `chunk` divides T. The number of chunks is not known when this is compiled, and JAX cannot
     differentiate such a loop, so the backward pass is written out.
@@ -45,40 +45,41 @@ def _logits(hidden: Float[Array, "positions D"], head: Float[Array, "V D"]) -> F
 
 def _forward(
     chunk: int, temperature: float, hidden: Array, head: Array, labels: Array, count: Array
-) -> tuple[Scores, tuple[Array, ...]]:
-    def score(index: Array, found: Array) -> Array:
+) -> tuple[LogprobEntropy, tuple[Array, ...]]:
+    def run_chunk(index: Array, stats: Array) -> Array:
         logits = _logits(_take(hidden, index, chunk), head)
-        peak = logits.max(-1, keepdims=True)
-        below = (logits - peak) / temperature
-        total = jnp.exp(below).sum(-1, keepdims=True)
-        chosen = (jnp.take_along_axis(logits, _take(labels, index, chunk), axis=-1) - peak) / temperature
-        mean = jnp.sum(jnp.exp(below) * below, -1, keepdims=True) / total
-        spread = jnp.log(total)
-        return _put(found, index, jnp.concatenate([chosen - spread, spread - mean, peak, spread], axis=-1))
+        max_logit = logits.max(-1, keepdims=True)
+        shifted = (logits - max_logit) / temperature
+        total = jnp.exp(shifted).sum(-1, keepdims=True)
+        label_logit = (jnp.take_along_axis(logits, _take(labels, index, chunk), axis=-1) - max_logit) / temperature
+        mean = jnp.sum(jnp.exp(shifted) * shifted, -1, keepdims=True) / total
+        log_total = jnp.log(total)
+        columns = [label_logit - log_total, log_total - mean, max_logit, log_total]
+        return _put(stats, index, jnp.concatenate(columns, axis=-1))
 
-    found = jax.lax.fori_loop(0, -(-count // chunk), score, jnp.zeros((*labels.shape, 4)))
-    return found[..., :2], (hidden, head, labels, count, found[..., 1:])
+    stats = jax.lax.fori_loop(0, -(-count // chunk), run_chunk, jnp.zeros((*labels.shape, 4)))
+    return stats[..., :2], (hidden, head, labels, count, stats[..., 1:])
 
 
 def _backward(
-    chunk: int, temperature: float, saved: tuple[Array, ...], cotangent: Scores
+    chunk: int, temperature: float, saved: tuple[Array, ...], cotangent: LogprobEntropy
 ) -> tuple[Array, Array, None, None]:
-    hidden, head, labels, count, found = saved
+    hidden, head, labels, count, stats = saved
     dtype = head.dtype.name
 
     def add_chunk(index: Array, gradients: tuple[Array, Array]) -> tuple[Array, Array]:
         inputs = _take(hidden, index, chunk)
-        entropy, peak, spread = jnp.split(_take(found, index, chunk), 3, axis=-1)
-        for_logprob, for_entropy = jnp.split(_take(cotangent, index, chunk) / temperature, 2, axis=-1)
-        logprobs = (_logits(inputs, head) - peak) / temperature - spread
-        for_label = jnp.where(jnp.arange(len(head)) == _take(labels, index, chunk), for_logprob, 0)
-        for_logits = for_label - jnp.exp(logprobs) * (for_logprob + for_entropy * (logprobs + entropy))
-        for_inputs = matmul("tv,vd->td", dtype, for_logits, head, dtype)
-        return _put(gradients[0], index, for_inputs), gradients[1] + matmul_over_rows(dtype, for_logits, inputs, dtype)
+        entropy, max_logit, log_total = jnp.split(_take(stats, index, chunk), 3, axis=-1)
+        dlogprob, dentropy = jnp.split(_take(cotangent, index, chunk) / temperature, 2, axis=-1)
+        logprobs = (_logits(inputs, head) - max_logit) / temperature - log_total
+        dlabel = jnp.where(jnp.arange(len(head)) == _take(labels, index, chunk), dlogprob, 0)
+        dlogits = dlabel - jnp.exp(logprobs) * (dlogprob + dentropy * (logprobs + entropy))
+        dinputs = matmul("tv,vd->td", dtype, dlogits, head, dtype)
+        return _put(gradients[0], index, dinputs), gradients[1] + transposed_matmul(dtype, dlogits, inputs, dtype)
 
     start = (jnp.zeros_like(hidden), jnp.zeros_like(head, jnp.float32))
-    for_hidden, for_head = jax.lax.fori_loop(0, -(-count // chunk), add_chunk, start)
-    return for_hidden, for_head.astype(head.dtype), None, None
+    dhidden, dhead = jax.lax.fori_loop(0, -(-count // chunk), add_chunk, start)
+    return dhidden, dhead.astype(head.dtype), None, None
 
 
-chunked_scores.defvjp(_forward, _backward)
+chunked_logprobs.defvjp(_forward, _backward)

@@ -1,4 +1,4 @@
-"""The clipped policy loss of GRPO, DAPO, GSPO or AEPO, with optional KL and entropy terms, plus the targets' loss."""
+"""The loss is the clipped surrogate of GRPO, DAPO, GSPO or AEPO, with optional KL, entropy and supervised terms."""
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ _MAX_KL = 10.0
 
 
 def clipped_surrogate(ratio: PerTerm, advantage: PerTerm, settings: LossSettings) -> PerTerm:
-    """-min(r A, clip(r, 1 - low, 1 + high) A)."""
+    """Returns -min(r A, clip(r, 1 - low, 1 + high) A)."""
     ceiling = (1 + settings.clip_high) * (ratio / jax.lax.stop_gradient(ratio) if settings.clip_keeps_gradient else 1)
     clipped = jnp.clip(ratio, 1 - settings.clip_low, ceiling)
     loss = -jnp.minimum(ratio * advantage, clipped * advantage)
@@ -23,15 +23,15 @@ def clipped_surrogate(ratio: PerTerm, advantage: PerTerm, settings: LossSettings
     return loss
 
 
-def rollout_means(values: PerTerm, counted: Bool[Array, "B E"], units: Int[Array, "B E"]) -> PerTerm:
+def sequence_means(values: PerTerm, mask: Bool[Array, "B E"], sequence_ids: Int[Array, "B E"]) -> PerTerm:
     """Each term gets the mean over its rollout, whose terms are neighbours in one row."""
-    runs = jnp.cumsum(jnp.diff(units, prepend=units[:, :1]) != 0, axis=1)
+    runs = jnp.cumsum(jnp.diff(sequence_ids, prepend=sequence_ids[:, :1]) != 0, axis=1)
     total = jax.vmap(lambda row, run: jax.ops.segment_sum(row, run, len(row), indices_are_sorted=True)[run])
-    return total(values, runs) / jnp.maximum(total(counted.astype(values.dtype), runs), 1)
+    return total(values, runs) / jnp.maximum(total(mask.astype(values.dtype), runs), 1)
 
 
 def kl_estimate(log_ratio: PerTerm) -> PerTerm:
-    """k3 = exp(d) - d - 1, for d = log pi_ref - log pi. Clamping d keeps the gradient finite too."""
+    """Returns k3 = exp(d) - d - 1, for d = log pi_ref - log pi. Clamping d keeps the gradient finite too."""
     log_ratio = jnp.clip(log_ratio, -_MAX_LOG_RATIO, _MAX_LOG_RATIO)
     return jnp.minimum(jnp.expm1(log_ratio) - log_ratio, _MAX_KL)
 
@@ -39,15 +39,15 @@ def kl_estimate(log_ratio: PerTerm) -> PerTerm:
 def policy_loss(
     logprob: PerTerm, entropy: PerTerm, old: PerTerm, reference: PerTerm, terms: Terms, settings: LossSettings
 ) -> tuple[Float[Array, ""], dict[str, Array]]:
-    """A micro-batch's share of its mini-batch's loss, and sums for the metrics.
+    """Returns a micro-batch's part of its mini-batch's loss, and sums for the metrics.
 
-    The terms' weights already hold the mini-batch's denominators, so shares simply add up.
+    The terms' weights already hold the mini-batch's denominators, so the parts simply add up.
     """
-    reinforced, sampled = terms.rl_weight != 0, ~jnp.isnan(terms.sampler_logprob)
+    rl_mask, sampled = terms.rl_weight != 0, ~jnp.isnan(terms.sampler_logprob)
     # Masking inputs, not results, keeps whatever padding holds out of the gradient.
-    log_ratio = jnp.where(reinforced, logprob - old, 0)
+    log_ratio = jnp.where(rl_mask, logprob - old, 0)
     if settings.ratio == "sequence":
-        log_ratio = rollout_means(log_ratio, jnp.asarray(reinforced), jnp.asarray(terms.unit))
+        log_ratio = sequence_means(log_ratio, jnp.asarray(rl_mask), jnp.asarray(terms.sequence_id))
     ratio = jnp.exp(jnp.clip(log_ratio, -_MAX_LOG_RATIO, _MAX_LOG_RATIO))
     sampler_gap = jax.lax.stop_gradient(jnp.where(sampled, old - terms.sampler_logprob, 0))
 
@@ -60,10 +60,10 @@ def policy_loss(
     }
     loss = losses["policy_loss"] + losses["supervised_loss"]
     if settings.kl:
-        losses["kl"] = jnp.sum(terms.rl_weight * kl_estimate(jnp.where(reinforced, reference - logprob, 0)))
+        losses["kl"] = jnp.sum(terms.rl_weight * kl_estimate(jnp.where(rl_mask, reference - logprob, 0)))
         loss += settings.kl * losses["kl"]
     if settings.entropy:
-        loss -= settings.entropy * jnp.sum(terms.rl_weight * jnp.where(reinforced, entropy, 0))
+        loss -= settings.entropy * jnp.sum(terms.rl_weight * jnp.where(rl_mask, entropy, 0))
 
     outside = jnp.where(terms.advantage > 0, ratio > 1 + settings.clip_high, ratio < 1 - settings.clip_low)
     return loss, {

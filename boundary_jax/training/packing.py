@@ -1,4 +1,4 @@
-"""Lays examples out as prefix trees in rows of a fixed length.
+"""This module packs examples as prefix trees into rows of a fixed length.
 
 Examples that start alike, such as a group's rollouts up to where they differ, are stored and computed
 once. With `.` for a token that carries no loss:
@@ -29,11 +29,11 @@ class Example:
 
     tokens: Int[np.ndarray, " T"]
     loss_mask: Bool[np.ndarray, " T"]  # It is true where the policy wrote the token, and never for the first.
-    sampler_logprobs: Float[np.ndarray, " E"]  # NaN for a token that was not sampled in this context.
+    sampler_logprobs: Float[np.ndarray, " E"]  # It is NaN for a token that was not sampled in this context.
     advantage: float | Float[np.ndarray, " E"] = 0.0
     rl_weight: float = 0.0
     supervised_weight: float = 0.0
-    unit: int = 0  # Numbers the rollout, or the pair, for a loss that is not a sum over tokens.
+    sequence_id: int = 0  # It numbers the rollout or DPO pair, for a loss that is not a sum over tokens.
 
     @property
     def loss_tokens(self) -> int:
@@ -52,26 +52,29 @@ def example_of(prompt: Tokens, spans: Sequence[Span], sampled: bool = True) -> E
 
 
 class Terms(NamedTuple):
-    """One entry per masked-in token of each example. Padding has zero weights."""
+    """There is one loss term for each token under the loss mask of each example. Padding has zero weights."""
 
-    prediction: Int[np.ndarray, "B E"]  # Its index in `Rows.sources`.
+    label_index: Int[np.ndarray, "B E"]  # This is the index of the term's token in `Rows.labels`.
     advantage: Float[np.ndarray, "B E"]
     rl_weight: Float[np.ndarray, "B E"]
     supervised_weight: Float[np.ndarray, "B E"]
     sampler_logprob: Float[np.ndarray, "B E"]
-    unit: Int[np.ndarray, "B E"]
+    sequence_id: Int[np.ndarray, "B E"]
 
 
 class Rows(NamedTuple):
-    """A micro-batch. The head predicts `labels` from the hidden states at `sources`, `counts` per row."""
+    """This is a micro-batch. The head predicts a row's first `counts` labels, from the states at `logit_indices`."""
 
     tokens: Int[np.ndarray, "B T"]
     positions: Int[np.ndarray, "B T"]
     ends: Int[np.ndarray, "B T"]
-    sources: Int[np.ndarray, "B T"]
+    logit_indices: Int[np.ndarray, "B T"]
     labels: Int[np.ndarray, "B T"]
     counts: Int[np.ndarray, " B"]
     terms: Terms
+
+    def with_terms(self, **changes: np.ndarray) -> "Rows":
+        return self._replace(terms=self.terms._replace(**changes))
 
 
 @dataclass
@@ -82,40 +85,40 @@ class _Bundle:
 
 
 def pack(examples: Sequence[Example], row_tokens: int, rows: int, devices: int = 1) -> list[Rows]:
-    """Micro-batches of `rows` rows that hold every example. Several devices get rows of about equal tokens."""
+    """Packs the examples into micro-batches of `rows` rows. Several devices get rows of about equal tokens."""
     filled = fill_rows(examples, row_tokens, spread_over=rows if devices > 1 else None)
     batches = [empty_rows(rows, row_tokens) for _ in range(math.ceil(len(filled) / rows))]
     for index, members in enumerate(filled):
-        _write_row(batches[index // rows], index % rows, sorted(members, key=_order))
+        _write_row(batches[index // rows], index % rows, sorted(members, key=_sort_key))
     return batches
 
 
 def shortened(rows: Rows, length: int) -> Rows:
-    """Cut to `length` tokens, if only padding lies beyond."""
+    """Cuts the rows to `length` tokens, if only padding lies beyond."""
     if rows.positions[:, length:].any():
         return rows
-    fields = ("tokens", "positions", "ends", "sources", "labels")
+    fields = ("tokens", "positions", "ends", "logit_indices", "labels")
     return rows._replace(**{name: getattr(rows, name)[:, :length] for name in fields})
 
 
-def _order(example: Example) -> bytes:
+def _sort_key(example: Example) -> bytes:
     """Sorting by this lists a prefix tree's paths depth first."""
     return example.tokens.tobytes()
 
 
-def _shared(first: Example, second: Example) -> int:
+def _common_prefix(first: Example, second: Example) -> int:
     length = min(len(first.tokens), len(second.tokens))
     differences = np.flatnonzero(first.tokens[:length] != second.tokens[:length])
     return int(differences[0]) if len(differences) else length
 
 
 def fill_rows(examples: Sequence[Example], row_tokens: int, spread_over: int | None = None) -> list[list[Example]]:
-    """Bundles neighbours that are mostly alike, then places the bundles, largest first.
+    """Returns the examples of each row. Neighbours that are mostly alike are bundled, and large bundles go in first.
 
     With `spread_over`, the rows up to the next multiple of it, which would be computed anyway, are filled evenly.
     """
-    ordered = sorted(examples, key=_order)
-    common = _shared(ordered[0], ordered[-1])  # Every row holds this prefix once.
+    ordered = sorted(examples, key=_sort_key)
+    common = _common_prefix(ordered[0], ordered[-1])  # Every row holds this prefix once.
 
     def merge(bundle: _Bundle, into: _Bundle, shared: int) -> bool:
         tokens, terms = into.tokens + bundle.tokens - shared, into.terms + bundle.terms
@@ -130,14 +133,14 @@ def fill_rows(examples: Sequence[Example], row_tokens: int, spread_over: int | N
         single = _Bundle([example], len(example.tokens), example.loss_tokens)
         if single.tokens > row_tokens:
             raise ValueError(f"an example of {single.tokens} tokens does not fit a row of {row_tokens}")
-        shared = _shared(bundles[-1].examples[-1], example) if bundles else 0
+        shared = _common_prefix(bundles[-1].examples[-1], example) if bundles else 0
         # A branch may be much longer than its neighbour, and still hold nearly all of it.
         alike = bundles and 2 * (shared - common) >= min(single.tokens, len(bundles[-1].examples[-1].tokens)) - common
         if not (alike and merge(single, bundles[-1], shared)):
             bundles.append(single)
 
     def arrange(ready: int) -> list[_Bundle]:
-        """Into the emptiest of `ready` rows, or with none ready, into the first row that has room."""
+        """Puts each bundle into the emptiest of `ready` rows or, if that is 0, into the first row that has room."""
         rows: list[_Bundle] = []
         for bundle in sorted(bundles, key=lambda bundle: -bundle.tokens):
             candidates = sorted(rows, key=lambda row: row.tokens) if ready else rows
@@ -153,38 +156,37 @@ def fill_rows(examples: Sequence[Example], row_tokens: int, spread_over: int | N
 
 
 def empty_rows(rows: int, length: int) -> Rows:
-    tokens, positions, sources, labels = np.zeros((4, rows, length), np.int32)
+    tokens, positions, logit_indices, labels = np.zeros((4, rows, length), np.int32)
     ends = np.tile(np.arange(1, length + 1, dtype=np.int32), (rows, 1))  # Padding sees only itself.
     shape = (rows, length * _TERMS_PER_TOKEN)
     advantage, rl_weight, supervised_weight = np.zeros((3, *shape), np.float32)
     unsampled = np.full(shape, np.nan, np.float32)
-    prediction, unit = np.zeros((2, *shape), np.int32)
-    terms = Terms(prediction, advantage, rl_weight, supervised_weight, unsampled, unit)
-    return Rows(tokens, positions, ends, sources, labels, np.zeros(rows, np.int32), terms)
+    label_index, sequence_id = np.zeros((2, *shape), np.int32)
+    terms = Terms(label_index, advantage, rl_weight, supervised_weight, unsampled, sequence_id)
+    return Rows(tokens, positions, ends, logit_indices, labels, np.zeros(rows, np.int32), terms)
 
 
 def _write_row(batch: Rows, row: int, ordered: Sequence[Example]) -> None:
-    path = np.zeros(0, np.int32)  # The slot in the row of each token of the current example.
-    used, slots, parents = 0, [], []
+    path = np.zeros(0, np.int32)  # This holds the index in the row of each token of the current example.
+    used, indices, parents = 0, [], []
     for index, example in enumerate(ordered):
-        shared = _shared(ordered[index - 1], example) if index else 0
+        shared = _common_prefix(ordered[index - 1], example) if index else 0
         new = np.arange(used, used + len(example.tokens) - shared)
         path, used = np.concatenate([path[:shared], new]), used + len(new)
         batch.tokens[row, new] = example.tokens[shared:]
         batch.positions[row, new] = np.arange(shared, len(example.tokens))
         batch.ends[row, path] = used
-        slots.append(path[example.loss_mask])
+        indices.append(path[example.loss_mask])
         parents.append(path[:-1][example.loss_mask[1:]])
 
-    predicted, first, prediction = np.unique(np.concatenate(slots), return_index=True, return_inverse=True)
+    predicted, first, label_index = np.unique(np.concatenate(indices), return_index=True, return_inverse=True)
     batch.counts[row] = len(predicted)
-    batch.sources[row, : len(predicted)] = np.concatenate(parents)[first]
+    batch.logit_indices[row, : len(predicted)] = np.concatenate(parents)[first]
     batch.labels[row, : len(predicted)] = batch.tokens[row, predicted]
 
-    terms, filled, sizes = batch.terms, (row, slice(len(prediction))), [e.loss_tokens for e in ordered]
-    terms.prediction[filled] = prediction
+    terms, filled, sizes = batch.terms, (row, slice(len(label_index))), [e.loss_tokens for e in ordered]
+    terms.label_index[filled] = label_index
     terms.advantage[filled] = np.concatenate([np.broadcast_to(e.advantage, e.loss_tokens) for e in ordered])
-    terms.rl_weight[filled] = np.repeat([e.rl_weight for e in ordered], sizes)
-    terms.supervised_weight[filled] = np.repeat([e.supervised_weight for e in ordered], sizes)
-    terms.unit[filled] = np.repeat([e.unit for e in ordered], sizes)
+    for name in ("rl_weight", "supervised_weight", "sequence_id"):
+        getattr(terms, name)[filled] = np.repeat([getattr(e, name) for e in ordered], sizes)
     terms.sampler_logprob[filled] = np.concatenate([e.sampler_logprobs for e in ordered])

@@ -1,23 +1,22 @@
-"""The sharded update: gradients accumulated over packed micro-batches, then any optax transform."""
+"""The sharded update accumulates gradients over packed micro-batches, and then applies any optax transform."""
 
 import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
 from boundary_jax.model.decoder import Decoder, ModelSpec
-from boundary_jax.model.sharding import replicated, row_devices, row_sharding, to_devices, to_host
+from boundary_jax.model.sharding import replicated, row_devices, row_sharding, split_rows, to_devices, to_host
 from boundary_jax.model.weights import Weights, bind, compute_dtype, new_adapters, trainable_shapes, without_lora
-from boundary_jax.training.head import chunked_scores
+from boundary_jax.training.head import chunked_logprobs
 from boundary_jax.training.loss import PerTerm, policy_loss
 from boundary_jax.training.packing import Example, Rows, pack, shortened
 from boundary_jax.training.reweighting import weigh_by_entropy, weigh_pairs
@@ -33,7 +32,7 @@ class UpdateSettings:
     row_tokens: int
     rows_per_device: int = 1
     head_chunk: int = 256
-    temperature: float = 1.0  # The sampler's, so that both sides speak of one distribution.
+    temperature: float = 1.0  # It must be the sampler's, so that both take log-probs of one distribution.
 
     @property
     def padded_row_tokens(self) -> int:
@@ -57,12 +56,29 @@ def update_programs(
     moments = jax.tree.map_with_path(
         lambda path, _: shardings.get(getattr(path[-1], "key", None), whole), jax.eval_shape(optimizer.init, shapes)
     )
-    accumulate = partial(_accumulate, spec, loss, settings, row_sharding(mesh))
+
+    def accumulate(
+        gradient: Weights, trainable: Weights, frozen: Weights, rows: Rows, old: PerTerm, on_policy: bool, ref: PerTerm
+    ) -> tuple[Weights, dict[str, Array]]:
+        def objective(trainable: Weights) -> tuple[Array, dict[str, Array]]:
+            logprob, entropy = _logprobs_and_entropy(spec, settings, frozen | trainable, rows)
+            old_logprob = jnp.where(on_policy, jax.lax.stop_gradient(logprob), old)
+            return policy_loss(logprob, entropy, old_logprob, ref, rows.terms, loss)
+
+        part, sums = jax.grad(objective, has_aux=True)(trainable)
+        return jax.tree.map(jnp.add, gradient, part), sums
+
+    def apply(state: TrainState, gradient: Weights) -> tuple[TrainState, Float[Array, ""]]:
+        norm = optax.tree.norm(gradient)
+        updates, optimizer_state = optimizer.update(gradient, state.optimizer, state.trainable)
+        updated = TrainState(optax.tree.add(state.trainable, updates), optimizer_state)
+        return optax.tree.where(jnp.isfinite(norm), updated, state), norm
+
     return (
         jax.jit(optimizer.init, out_shardings=moments),
         jax.jit(optax.tree.zeros_like, out_shardings=shardings),
         jax.jit(accumulate, donate_argnums=0, out_shardings=(shardings, whole)),
-        jax.jit(partial(_apply, optimizer), donate_argnums=0, out_shardings=(TrainState(shardings, moments), whole)),
+        jax.jit(apply, donate_argnums=0, out_shardings=(TrainState(shardings, moments), whole)),
     )
 
 
@@ -77,7 +93,7 @@ class Trainer:
         optimizer: optax.GradientTransformation,
         seed: int = 0,
     ) -> None:
-        """Takes over `start`, which is also the reference of the KL term and of DPO."""
+        """The trainer takes ownership of `start`, which is also the reference policy of the KL term and of DPO."""
         self._spec, self._mesh, self._loss, self._settings = spec, mesh, loss, settings
         self._frozen = start if spec.lora_rank else {}
         self._reference = self._frozen
@@ -89,11 +105,11 @@ class Trainer:
 
     @property
     def weights(self) -> Weights:
-        """Valid until the next update, which reuses their memory."""
+        """The weights are valid until the next update, which reuses their memory."""
         return self._frozen | self.state.trainable
 
     def step(self, minibatches: Sequence[Sequence[Example]]) -> dict[str, float]:
-        """One update per mini-batch. An update that is not finite changes nothing, and is counted."""
+        """Makes one update per mini-batch. An update that is not finite changes nothing, and is counted."""
         packed = [self.pack(examples) for examples in minibatches]
         # Only later mini-batches need a pass for the old policy: the first one runs on it.
         olds = [None, *([self.logprobs(rows) for rows in batches] for batches in packed[1:])]
@@ -101,50 +117,47 @@ class Trainer:
         for batches, old in zip(packed, olds, strict=True):
             gradient, sums = self.gradient(batches, old)
             self.state, norm = self._apply(self.state, gradient)
-            del gradient  # Or it would outlive the start of the next one.
+            del gradient  # Otherwise it would still take memory when the next one is allocated.
             for name, value in (sums | {"grad_norm": float(norm)}).items():
                 totals[name] += value
             totals["skipped_updates"] += not math.isfinite(norm)
-        sampled, skipped = max(1, totals.pop("sampled")), totals.pop("skipped_updates")
+        divisors = dict.fromkeys(_MEANS_OVER_TOKENS, max(1, totals.pop("sampled"))) | {"skipped_updates": 1}
         return {
-            **{
-                name: total / (sampled if name in _MEANS_OVER_TOKENS else len(packed)) for name, total in totals.items()
-            },
-            "skipped_updates": skipped,
+            **{name: total / divisors.get(name, len(packed)) for name, total in totals.items()},
             "tokens/trained": sum(len(example.tokens) for examples in minibatches for example in examples),
             "tokens/computed": sum(rows.tokens.size for batches in packed for rows in batches),
         }
 
     def pack(self, examples: Sequence[Example]) -> list[Rows]:
-        """A mini-batch's rows. AEPO's advantages take their entropies from the present weights."""
+        """Returns a mini-batch's micro-batches. AEPO's advantages take their entropies from the present weights."""
         devices = row_devices(self._mesh)
         batches = pack(examples, self._settings.padded_row_tokens, self._settings.rows_per_device * devices, devices)
         for share in _SHORT_SHARES if self._settings.row_tokens >= _WORTH_MORE_SHAPES else ():
             chunks = math.ceil(share * self._settings.row_tokens / self._settings.head_chunk)
             batches = [shortened(rows, chunks * self._settings.head_chunk) for rows in batches]
         if self._loss.entropy_advantage:
-            entropies = [self._score(self._spec, self.weights, rows)[1] for rows in batches]
+            entropies = [self._forward(self._spec, self.weights, rows)[1] for rows in batches]
             batches = weigh_by_entropy(batches, to_host(entropies), self._loss.entropy_advantage)
         return batches
 
     def logprobs(self, rows: Rows) -> PerTerm:
-        return self._score(self._spec, self.weights, rows)[0]
+        return self._forward(self._spec, self.weights, rows)[0]
 
     def gradient(
         self, batches: Sequence[Rows], old: Sequence[PerTerm] | None = None
     ) -> tuple[Weights, dict[str, float]]:
-        """A mini-batch's gradient and metric sums. Without `old`, the old policy is the current one."""
+        """Returns a mini-batch's gradient and metric sums. Without `old`, the old policy is the current one."""
         if self._loss.dpo_beta:
             paired = {index: rows for index, rows in enumerate(batches) if rows.terms.supervised_weight.any()}
-            gains = {index: self.logprobs(rows) - self._reference_logprobs(rows) for index, rows in paired.items()}
-            batches, preference_loss = weigh_pairs(batches, to_host(gains), self._loss.dpo_beta)
+            log_ratios = {n: self.logprobs(rows) - self._reference_logprobs(rows) for n, rows in paired.items()}
+            batches, preference_loss = weigh_pairs(batches, to_host(log_ratios), self._loss.dpo_beta)
         gradient, sums = self._zeros(self.state.trainable), []
         for index, rows in enumerate(batches):
-            placed = to_devices(rows, row_sharding(self._mesh))
-            blank = placed.terms.advantage  # Stands in, unread, for log-probs that are not needed.
-            reference = self._reference_logprobs(rows) if self._loss.kl else blank
-            fixed = (old[index] if old else blank, old is None, reference)
-            gradient, part = self._accumulate(gradient, self.state.trainable, self._frozen, placed, *fixed)
+            on_device = to_devices(rows, row_sharding(self._mesh))
+            unused = on_device.terms.advantage  # It stands in, unread, for log-probs that are not needed.
+            reference = self._reference_logprobs(rows) if self._loss.kl else unused
+            fixed = (old[index] if old else unused, old is None, reference)
+            gradient, part = self._accumulate(gradient, self.state.trainable, self._frozen, on_device, *fixed)
             sums.append(part)
         sums = jax.device_get(sums)
         totals = {name: float(np.sum([part[name] for part in sums])) for name in sums[0]}
@@ -154,57 +167,24 @@ class Trainer:
         return gradient, totals
 
     def _reference_logprobs(self, rows: Rows) -> PerTerm:
-        return self._score(without_lora(self._spec), self._reference, rows)[0]
+        return self._forward(without_lora(self._spec), self._reference, rows)[0]
 
-    def _score(self, spec: ModelSpec, weights: Weights, rows: Rows) -> tuple[PerTerm, PerTerm]:
-        sharding = row_sharding(self._mesh)
-        return _compiled_term_scores(spec, self._settings, sharding, weights, to_devices(rows, sharding))
+    def _forward(self, spec: ModelSpec, weights: Weights, rows: Rows) -> tuple[PerTerm, PerTerm]:
+        return _compiled_forward(spec, self._settings, weights, to_devices(rows, row_sharding(self._mesh)))
 
 
-def _term_scores(
-    spec: ModelSpec, settings: UpdateSettings, sharding: NamedSharding, weights: Weights, rows: Rows
+def _logprobs_and_entropy(
+    spec: ModelSpec, settings: UpdateSettings, weights: Weights, rows: Rows
 ) -> tuple[PerTerm, PerTerm]:
-    """The log-prob of each term's token, and the entropy of the distribution that it came from."""
+    """Returns the log-prob of each term's token, and the entropy of the distribution that it came from."""
     model = bind(Decoder, spec, weights)
-    constrain = partial(jax.lax.with_sharding_constraint, shardings=sharding)
-    hidden = model(jnp.asarray(rows.tokens), jnp.asarray(rows.positions), jnp.asarray(rows.ends), constrain)
-    hidden = constrain(jnp.take_along_axis(hidden, rows.sources[..., None], axis=1))
-    scores = chunked_scores(
+    hidden = model(jnp.asarray(rows.tokens), jnp.asarray(rows.positions), jnp.asarray(rows.ends))
+    hidden = split_rows(jnp.take_along_axis(hidden, rows.logit_indices[..., None], axis=1))
+    both = chunked_logprobs(
         settings.head_chunk, settings.temperature, hidden, model.head, rows.labels, rows.counts.max()
     )
-    scores = constrain(jnp.take_along_axis(scores, rows.terms.prediction[..., None], axis=1))
-    return scores[..., 0], scores[..., 1]
+    both = split_rows(jnp.take_along_axis(both, rows.terms.label_index[..., None], axis=1))
+    return both[..., 0], both[..., 1]
 
 
-_compiled_term_scores = jax.jit(_term_scores, static_argnums=(0, 1, 2))
-
-
-def _accumulate(
-    spec: ModelSpec,
-    loss: LossSettings,
-    settings: UpdateSettings,
-    sharding: NamedSharding,
-    gradient: Weights,
-    trainable: Weights,
-    frozen: Weights,
-    rows: Rows,
-    old: PerTerm,
-    on_policy: bool,
-    reference: PerTerm,
-) -> tuple[Weights, dict[str, Array]]:
-    def objective(trainable: Weights) -> tuple[Array, dict[str, Array]]:
-        logprob, entropy = _term_scores(spec, settings, sharding, frozen | trainable, rows)
-        old_logprob = jnp.where(on_policy, jax.lax.stop_gradient(logprob), old)
-        return policy_loss(logprob, entropy, old_logprob, reference, rows.terms, loss)
-
-    part, sums = jax.grad(objective, has_aux=True)(trainable)
-    return jax.tree.map(jnp.add, gradient, part), sums
-
-
-def _apply(
-    optimizer: optax.GradientTransformation, state: TrainState, gradient: Weights
-) -> tuple[TrainState, Float[Array, ""]]:
-    norm = optax.tree.norm(gradient)
-    updates, moments = optimizer.update(gradient, state.optimizer, state.trainable)
-    updated = TrainState(optax.tree.add(state.trainable, updates), moments)
-    return optax.tree.where(jnp.isfinite(norm), updated, state), norm
+_compiled_forward = jax.jit(_logprobs_and_entropy, static_argnums=(0, 1))

@@ -109,6 +109,6 @@ def _learn(trainer: Trainer, examples: Sequence[Example]) -> None:
 def _probs(trainer: Trainer, examples: Sequence[Example]) -> np.ndarray:
     """Returns, for each example, the probability of the tokens under its loss mask."""
     logprobs = np.zeros(len(examples) + 1)  # Padding has unit 0.
-    for rows in trainer.pack([replace(example, unit=n) for n, example in enumerate(examples, start=1)]):
-        np.add.at(logprobs, rows.terms.unit, np.asarray(trainer.logprobs(rows)))
+    for rows in trainer.pack([replace(example, sequence_id=n) for n, example in enumerate(examples, start=1)]):
+        np.add.at(logprobs, rows.terms.sequence_id, np.asarray(trainer.logprobs(rows)))
     return np.exp(logprobs[1:])
