@@ -40,7 +40,7 @@ def logprobs(spec, weights, tokens):
     @jax.jit
     def forward(weights, tokens):
         model, length = bind(Decoder, spec, weights), tokens.shape[1]
-        hidden = model(tokens, np.arange(length)[None], jax.numpy.full((1, length), length))
+        hidden = model(tokens, jax.numpy.arange(length)[None], jax.numpy.full((1, length), length))
         return jax.nn.log_softmax((hidden[0] @ model.head.T).astype("float32"))
 
     return np.asarray(forward(weights, np.array([tokens])))
