@@ -1,4 +1,4 @@
-"""Flags, with `--config.FIELD=VALUE` overrides on a config that is only known once flags are read."""
+"""This module parses flags, and applies `--config.FIELD=VALUE` overrides to the config that the flags name."""
 
 import re
 from collections.abc import Sequence
@@ -28,7 +28,8 @@ def define_config_flag(values: flags.FlagValues) -> None:
     )
 
 
-def define_step_flag(values: flags.FlagValues) -> None:
+def define_run_flags(values: flags.FlagValues, required: bool = False) -> None:
+    flags.DEFINE_string("workdir", None, "A run's folder.", flag_values=values, required=required)
     flags.DEFINE_integer("step", None, "Which checkpoint; 0 is before RL. Default: the latest.", flag_values=values)
 
 
@@ -44,7 +45,7 @@ def check_output(output: str, inputs: Sequence[str]) -> Path:
 
 
 def parse_flags(values: flags.FlagValues, arguments: Sequence[str], positional: list[str] | None = None) -> None:
-    """Arguments that are not flags go into `positional`, and without it are refused."""
+    """Parses the flags. Other arguments go into `positional`, or are refused if that is None."""
     extra = values(["boundary-jax", *arguments])[1:]
     if positional is not None:
         positional += extra
@@ -53,7 +54,7 @@ def parse_flags(values: flags.FlagValues, arguments: Sequence[str], positional: 
 
 
 def split_overrides(values: flags.FlagValues, arguments: Sequence[str]) -> tuple[list[str], list[str]]:
-    """The command's own arguments, and the `--config.FIELD` ones."""
+    """Returns the command's own arguments, and the `--config.FIELD` ones."""
     own, overrides = list[str](), list[str]()
     remaining = values.read_flags_from_files(list(arguments))
     while remaining:
@@ -66,13 +67,13 @@ def split_overrides(values: flags.FlagValues, arguments: Sequence[str]) -> tuple
 
 
 def parse_config(values: flags.FlagValues, arguments: Sequence[str], positional: list[str] | None = None) -> ConfigDict:
-    """Parses the flags. The config is `--config`, or else the one saved in `--workdir`, overridden."""
+    """Parses the flags, and returns `--config`, or else the config saved in `--workdir`, with its overrides."""
     own, overrides = split_overrides(values, arguments)
     parse_flags(values, own, positional)
     if values.config:
         config = load_config(values.config)
-    elif "workdir" in values and values.workdir:
-        config = RunFolder(values.workdir).config()
+    elif run := named_run(values):
+        config = run.config()
         if "step" in values:  # The command only reads the run.
             config = for_reading(config, [field["path"] for field in map(_OVERRIDE.fullmatch, overrides) if field])
     else:
@@ -81,10 +82,13 @@ def parse_config(values: flags.FlagValues, arguments: Sequence[str], positional:
     return config
 
 
+def named_run(values: flags.FlagValues) -> RunFolder | None:
+    return RunFolder(values.workdir) if "workdir" in values and values.workdir else None
+
+
 def parse_settings(values: flags.FlagValues, arguments: Sequence[str], positional: list[str] | None = None) -> Settings:
-    """A command that does not train calls this."""
-    config = parse_config(values, arguments, positional)
-    return resolve(config, RunFolder(values.workdir) if "workdir" in values and values.workdir else None)
+    """Parses the flags into resolved settings, for a command that does not train."""
+    return resolve(parse_config(values, arguments, positional), named_run(values))
 
 
 def override(config: ConfigDict, overrides: Sequence[str]) -> None:

@@ -1,4 +1,4 @@
-"""BAPO (arXiv 2601.11037), with the settings of its authors' code.
+"""This config is BAPO (arXiv 2601.11037), with the settings of its authors' code.
 
 boundary-jax train --config=bapo:small --workdir=DIR --config.data.train=FILE --config.retrieval.corpus=FILE
 """
@@ -12,9 +12,10 @@ from boundary_jax.rewards.method import Method
 BACKBONES = ("qwen2.5-3b", "qwen2.5-7b", "qwen2.5-14b")
 
 
-def paper_settings() -> ConfigDict:
-    """What BAPO shares with its GRPO baseline."""
+def paper_settings(method: type[Method]) -> ConfigDict:
+    """Returns the settings that BAPO and its GRPO baseline have in common."""
     config = base.defaults()
+    config.method = base.method_section(method)
     config.steps = 156
     # The authors' 5,000 questions are not on the hub. docs/presets.md says where they are.
     config.data.update(train=("hotpotqa", "2wikimultihopqa"), test=base.MULTI_HOP)
@@ -27,7 +28,6 @@ def paper_settings() -> ConfigDict:
 
 
 def get_config(variant: str | None = None, method: type[Method] = Bapo) -> ConfigDict:
-    config = paper_settings()
-    config.method = base.method_section(method)
+    config = paper_settings(method)
     config.prompt.search = "boxed_idk"
     return base.choose_variant(config, variant, BACKBONES)

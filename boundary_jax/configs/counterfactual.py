@@ -1,4 +1,4 @@
-"""This project's second method, on BAPO's data. It has been trained on `world` and `small` only.
+"""This config is the project's second method, on BAPO's data. It has been trained on `world` and `small` only.
 
 boundary-jax train --config=counterfactual:small --workdir=DIR --config.data.train=sciq --config.retrieval.corpus=sciq
 """
@@ -11,8 +11,7 @@ from boundary_jax.rewards.method import Method
 
 
 def get_config(variant: str | None = None, method: type[Method] = Counterfactual) -> ConfigDict:
-    config = bapo.paper_settings()
-    config.method = base.method_section(method)
+    config = bapo.paper_settings(method)
     config.eval = base.defaults().eval  # The critic reads probabilities, which another temperature would change.
     config = base.choose_variant(config, variant, tuple(base.BACKBONES))
     if variant == "small":

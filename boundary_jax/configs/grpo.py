@@ -1,4 +1,4 @@
-"""Plain GRPO, as BAPO's baseline: the same settings, an F1 reward, and no offer to abstain."""
+"""This config is plain GRPO as BAPO's baseline, with the same settings, an F1 reward, and no offer to abstain."""
 
 from ml_collections import ConfigDict
 
@@ -8,6 +8,5 @@ from boundary_jax.rewards.method import Method
 
 
 def get_config(variant: str | None = None, method: type[Method] = Grpo) -> ConfigDict:
-    config = bapo.paper_settings()
-    config.method = base.method_section(method)
+    config = bapo.paper_settings(method)
     return base.choose_variant(config, variant, bapo.BACKBONES)

@@ -1,15 +1,18 @@
-"""JSON Lines files, read with line numbers and written whole or not at all."""
+"""This module reads JSON Lines files with line numbers, and writes files whole or not at all."""
 
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from boundary_jax.data.files import MAX_ROW, decompressed, lines_of, reading, too_large
+import filelock
+
+from boundary_jax.data.files import decompressed, lines_of, numbered_lines, reading
 from boundary_jax.errors import InputError
 
-Row = tuple[str, dict[str, Any]]  # Where a record is, as in "file:line", and the record.
+Row = tuple[str, dict[str, Any]]  # A row is a record's location, as in "file:line", and the record.
 
 
 class _Decimal(float):
@@ -23,16 +26,14 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def read_records(path: str | Path) -> Iterator[Row]:
-    """The rows of a plain or compressed file."""
+    """Yields the rows of a plain or compressed file."""
     with reading(path), Path(path).expanduser().open("rb") as file:
         yield from jsonl_rows(str(path), lines_of(str(path), decompressed(file)))
 
 
 def jsonl_rows(name: str, lines: Iterable[str]) -> Iterator[Row]:
-    for number, line in enumerate(lines, start=1):
-        place = f"{name}:{number}"
-        if len(line) > MAX_ROW:
-            raise too_large(place)
+    for number, line in numbered_lines(name, lines):
+        where = f"{name}:{number}"
         if not (line := line.strip()):
             continue
         try:
@@ -40,22 +41,17 @@ def jsonl_rows(name: str, lines: Iterable[str]) -> Iterator[Row]:
             if end < len(line):
                 raise ValueError("more follows the first")
         except (ValueError, RecursionError) as error:
-            raise InputError(f"{place}: expected one JSON object per line ({getattr(error, 'msg', error)})") from error
-        yield place, checked_record(record, line, place)
+            raise InputError(f"{where}: expected one JSON object per line ({getattr(error, 'msg', error)})") from error
+        yield where, checked_record(record, line, where)
 
 
-def checked_record(value: object, text: str, place: str) -> dict[str, Any]:
-    """`value`, which was parsed from `text`, if it can be a row."""
+def checked_record(value: object, text: str, where: str) -> dict[str, Any]:
+    """Returns `value`, which was parsed from `text`, or raises if it cannot be a row."""
     if not isinstance(value, dict):
-        raise InputError(f"{place}: expected one JSON object per row, got a {type(value).__name__}")
+        raise InputError(f"{where}: expected one JSON object per row, got a {type(value).__name__}")
     if _ESCAPED_SURROGATE.search(text) and _SURROGATE.search(json.dumps(value, ensure_ascii=False)):
-        raise InputError(f"{place}: half of a surrogate pair, such as a cut emoji, is not valid text")
+        raise InputError(f"{where}: half of a surrogate pair, such as a cut emoji, is not valid text")
     return value
-
-
-def fields_of(record: Mapping[str, Any]) -> dict[str, Any]:
-    """The record with its keys in lower case."""
-    return {key.strip().lower(): value for key, value in record.items()}
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:
@@ -63,6 +59,17 @@ def write_atomically(path: Path, content: str | bytes) -> None:
     partial = path.with_name(f".{path.name}.boundary-jax-partial")
     partial.write_bytes(content.encode() if isinstance(content, str) else content)
     partial.replace(path)
+
+
+@contextmanager
+def sole_writer(lock_file: Path, refusal: str) -> Iterator[None]:
+    """Holds a lock for the block, or raises `refusal` at once if another process has it. It makes the lock's folder."""
+    try:
+        held = filelock.FileLock(lock_file, blocking=False).acquire()
+    except filelock.Timeout as error:
+        raise InputError(refusal) from error
+    with held:
+        yield
 
 
 def records_text(records: Iterable[Mapping[str, Any]]) -> str:

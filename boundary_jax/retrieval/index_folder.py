@@ -1,16 +1,12 @@
-"""An index folder: build it, resume it and open it. docs/retrieval.md gives its format."""
+"""This module builds, resumes and opens an index folder. docs/retrieval.md gives its format."""
 
 import json
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import filelock
-
 from boundary_jax.data.corpus import read_passages
-from boundary_jax.data.jsonl import write_atomically
+from boundary_jax.data.jsonl import sole_writer, write_atomically
 from boundary_jax.data.sources import absolute_source
 from boundary_jax.errors import InputError
 from boundary_jax.retrieval.bm25 import Bm25, write_bm25
@@ -25,7 +21,7 @@ FORMAT_VERSION = 2
 _MANIFEST, _LOCK, _VECTORS, _EXACT = "index.json", ".lock", "index.faiss", "exact.faiss"
 _DATA_FILES = ("passages.*", "terms.*", "postings.*", _VECTORS)
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 
 def build_index(
@@ -33,7 +29,7 @@ def build_index(
 ) -> int:
     """Builds what the folder still lacks, and returns how many passages it holds.
 
-    The kind `passages` stores them with no index. `vectors` is a flat FAISS file to take in place of embedding.
+    The kind `passages` stores them with no index. `vectors` is a flat FAISS file to use instead of embedding.
     """
     dense = kind in ("flat", "ivf", "hnsw")
     if encoder and not dense:
@@ -43,7 +39,10 @@ def build_index(
     if folder.resolve().is_relative_to(Path(corpus).expanduser().resolve()):
         raise InputError(f"{folder} would be read as part of the corpus {corpus}; put the index outside it")
     next(read_passages(corpus), None)  # A mistyped path should fail before a model is fetched or a folder made.
-    with _claim(folder):
+    # The manifest is the first thing written, so a folder with files and no manifest is somebody else's.
+    if folder.is_file() or any(path.name != _LOCK for path in folder.glob("*")):
+        _read(folder, advice="; use a new or empty folder")
+    with sole_writer(folder / _LOCK, f"another process is building {folder}"):
         e5 = load_encoder(encoder) if dense else None
         manifest = _store_passages(corpus, folder, kind, e5)
         if "files" not in manifest:
@@ -57,25 +56,8 @@ def build_index(
     return manifest["corpus"]["passages"]
 
 
-@contextmanager
-def _claim(folder: Path) -> Iterator[None]:
-    """The manifest is the first thing written, so a folder with files and no manifest is somebody else's."""
-    if folder.is_file() or any(path.name != _LOCK for path in folder.glob("*")):
-        _read(folder, advice="; use a new or empty folder")
-    folder.mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(folder / _LOCK, blocking=False)
-    try:
-        lock.acquire()
-    except filelock.Timeout as error:
-        raise InputError(f"another process is building {folder}") from error
-    try:
-        yield
-    finally:
-        lock.release()
-
-
 def _store_passages(corpus: str, folder: Path, kind: str, e5: "E5 | None") -> dict[str, Any]:
-    """The manifest. If an earlier build stored the passages, checks that it was the same build."""
+    """Stores the passages and returns the manifest. If an earlier build stored them, checks that it was the same."""
     manifest = _read(folder) if (folder / _MANIFEST).exists() else {}
     if "corpus" not in manifest:
         manifest = {"format_version": FORMAT_VERSION, "kind": kind}
@@ -92,7 +74,7 @@ def _store_passages(corpus: str, folder: Path, kind: str, e5: "E5 | None") -> di
     if e5:
         _check_encoder(folder, manifest, e5)
     check_corpus(folder, manifest, corpus, passages_digest(read_passages(corpus)))
-    logger.info("%s is already built." if "files" in manifest else "Resuming %s.", folder)
+    log.info("%s is already built." if "files" in manifest else "Resuming %s.", folder)
     return manifest
 
 
@@ -123,7 +105,7 @@ def load_encoder(name: str | None) -> "E5":
 
 
 def open_folder(folder: Path, encoder: str | None = None, gpu: bool = True) -> LocalIndex:
-    """`encoder` says where the recorded one is now, if it has moved."""
+    """Opens a finished index. `encoder` says where the recorded encoder is now, if it has moved."""
     manifest = read_manifest(folder)
     if manifest["kind"] == "bm25":
         if encoder:
@@ -143,7 +125,7 @@ def is_built(folder: Path) -> bool:
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
-    """That of a finished index whose files are all there."""
+    """Returns the manifest, after checking that the index is finished and that all its files are there."""
     manifest = _read(folder)
     if "files" not in manifest:
         raise InputError(f"{folder} is unfinished; run its `boundary-jax index` command again to resume")

@@ -1,4 +1,4 @@
-"""A whole evaluation: samples or resumes its transcripts, has them judged, and records what was measured."""
+"""This module runs `eval`: it samples or resumes the rollouts, has them judged, and records what was measured."""
 
 import dataclasses
 import importlib.metadata
@@ -7,13 +7,12 @@ import logging
 import math
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-import filelock
-
 from boundary_jax.config import shareable
-from boundary_jax.data.jsonl import write_atomically, write_records
+from boundary_jax.data.jsonl import sole_writer, write_atomically, write_records
 from boundary_jax.digests import digest
 from boundary_jax.errors import InputError
 from boundary_jax.evaluation.evaluator import Evaluator, Row, saved_rows
@@ -48,7 +47,7 @@ def evaluate(
     over_search: bool = True,
     judge: Judge | None = None,
 ) -> dict[str, Any]:
-    """Writes `output` and its transcripts, and returns the former's content. What is already sampled is kept."""
+    """Writes `output` and its rollouts, and returns the summary. Rollouts that are already sampled are kept."""
     check_by_opening(output, "eval", _SUMMARY_OPENING)
     check_by_opening(transcripts_of(output), "eval", _ROWS_OPENING)
     model, step = model_folder(settings, run), chosen_step(run, step) if run else 0
@@ -62,12 +61,9 @@ def evaluate(
     overlap = _overlap(seen, inputs)
 
     progress = output.with_name(f".{output.name}.{mark}.partial")
-    lock = filelock.FileLock(output.with_name(f".{output.name}.lock"), blocking=False)
-    try:
-        lock.acquire()
-    except filelock.Timeout as error:
-        raise InputError(f"another process is writing {output}") from error
-    try:
+    lock = output.with_name(f".{output.name}.lock")
+    with sole_writer(lock, f"another process is writing {output}"), ExitStack() as stack:
+        stack.callback(lock.unlink, missing_ok=True)
         rows = _finished_rows(output, fingerprint)
         if not _finds_the_same(rows or saved_rows(progress), settings, model, retriever):
             log.info("Sampling again: a search now finds other passages.")
@@ -77,29 +73,25 @@ def evaluate(
             log.info("Using the rollouts in %s.", transcripts_of(output))
         else:
             agent, _ = load_agent(settings, run, step, questions, retriever)
-            rows = Evaluator(agent, settings.method, settings.seed, settings.eval).transcripts(
-                inputs, progress, over_search
-            )
+            evaluator = Evaluator(agent, settings.method, settings.seed, settings.eval)
+            rows = evaluator.transcripts(inputs, progress, over_search)
         if judge:
             judge.add_verdicts(rows)
         for row, question in zip(rows, questions, strict=True):
             row |= ({"seen": seen.role(question)} if seen else {}) | {"fingerprint": mark}
 
-        summary: dict[str, Any] = {"format_version": FORMAT_VERSION, **_figures(rows), "overlap": overlap, "step": step}
+        summary: dict[str, Any] = {"format_version": FORMAT_VERSION, **_results(rows), "overlap": overlap, "step": step}
         summary |= _measured(settings, weights) | {"over_search": over_search, "judge": judge and judge.model}
         summary |= {"run": run and str(run.path), "fingerprint": digest(fingerprint), "identity": fingerprint}
         summary["rollouts_sha256"] = digest(rows)
         write_records(transcripts_of(output), rows)
         write_atomically(output, json.dumps(summary | {"config": shareable(settings.config).to_dict()}, indent=2))
         progress.unlink(missing_ok=True)
-    finally:
-        Path(lock.lock_file).unlink(missing_ok=True)
-        lock.release()
     return summary
 
 
 def _finished_rows(output: Path, fingerprint: Fingerprint) -> list[Row]:
-    """Returns those of the very same evaluation, so that adding a judge samples nothing again."""
+    """Returns the saved rows of the very same evaluation, so that adding a judge samples nothing again."""
     if not output.exists():
         return []
     try:
@@ -116,7 +108,7 @@ def _finished_rows(output: Path, fingerprint: Fingerprint) -> list[Row]:
 
 
 def _finds_the_same(rows: Sequence[Row], settings: Settings, model: Path, retriever: Retriever) -> bool:
-    """A fingerprint only samples a server or a tool, so saved rows are kept only if all their searches repeat."""
+    """Returns whether the rows' searches still find the same. A fingerprint only spot-checks a server or a tool."""
     searches = [search for row in rows for search in row["searches"]]
     if not (searches and (settings.retrieval.url or settings.retrieval.tool)):
         return True
@@ -157,13 +149,11 @@ def _measured(settings: Settings, weights: str) -> dict[str, Any]:
     }
 
 
-def _figures(rows: Sequence[Row]) -> dict[str, dict[str, Any]]:
+def _results(rows: Sequence[Row]) -> dict[str, dict[str, Any]]:
     results, intervals = {}, {}
     for name, part in by_input(rows).items():
         found = estimates(part)
-        results[name] = {
-            "questions": len(part),
-            **{k: None if math.isnan(e.value) else e.value for k, e in found.items()},
-        }
+        values = {metric: None if math.isnan(e.value) else e.value for metric, e in found.items()}
+        results[name] = {"questions": len(part), **values}
         intervals[name] = {metric: None if math.isnan(e.low) else [e.low, e.high] for metric, e in found.items()}
     return {"results": results, "intervals": intervals}

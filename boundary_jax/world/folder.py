@@ -1,4 +1,4 @@
-"""A world is cached as ordinary files: questions, a corpus and a Hugging Face model."""
+"""This module makes a world's questions, corpus and Hugging Face model on first use, and keeps them in the cache."""
 
 import logging
 from collections.abc import Callable
@@ -55,7 +55,6 @@ def write_data(world: World, folder: Path) -> None:
 def _cached(output: Path, make: Callable[[Path], None]) -> Path:
     from boundary_jax.model.huggingface import new_folder  # It imports JAX, which resolving a config must not.
 
-    output.parent.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(output.with_suffix(".lock")):
         if not output.is_dir():
             with new_folder(output) as folder:
