@@ -81,7 +81,7 @@ def _run_steps(experiment: Experiment, background: ThreadPool) -> None:
             if step % settings.checkpoint.every == 0 or step == progress.best_step() or progress.is_last(step):
                 with uninterrupted():
                     learner.save(*trained, progress.best_step())
-    except BaseException as error:  # A user's method or tool may raise anything.
+    except BaseException:  # A user's method or tool may raise anything.
         if trained and learner.hosts.in_sync:
             learner.save(*trained, progress.best_step())
             log.warning("Stopping. The same command resumes after step %d.", trained[0])
