@@ -21,6 +21,10 @@ def token_scores(model, weights, prompt, spans, temperature):
             parameters |= {f"model.layers.{i}.{name[len('layers.') :]}": part for i, part in enumerate(weight)}
         elif "lora" not in name:
             parameters[name if name == "lm_head.weight" else f"model.{name}"] = weight
+    for gate in [name for name in parameters if name.endswith("experts.gate_proj.weight")]:  # transformers joins them.
+        gates, ups, downs = (parameters.pop(gate.replace("gate_", kind)) for kind in ("gate_", "up_", "down_"))
+        stem = gate.removesuffix("gate_proj.weight")
+        parameters |= {f"{stem}gate_up_proj": torch.cat([gates, ups], 1), f"{stem}down_proj": downs}
     tokens = torch.tensor([*prompt, *(token for span in spans for token in span.tokens)])
     mine = torch.tensor([False] * len(prompt) + [s.author is Author.POLICY for s in spans for _ in s.tokens])
     logits = torch.func.functional_call(model, parameters, tokens[None]).logits[0, :-1]

@@ -226,6 +226,7 @@ def test_draws_follow_the_distribution_that_transformers_defines(sampling):
 def test_an_accelerators_static_loop_draws_the_same_tokens(qwen3, monkeypatch, wide_block):
     prompts = [random_tokens(length, length) for length in (1, 20, 31, 64, 150)]
     monkeypatch.setattr(cached_model, "has_static_loops", lambda _: False)
+    cached_model.decode_programs.cache_clear()
     expected = generate(make_engine(qwen3, concurrency=2), prompts, sampling=Sampling(0.8))
     monkeypatch.setattr(cached_model, "has_static_loops", lambda _: True)
     monkeypatch.setattr(cached_model, "WIDE_BLOCK", wide_block)
@@ -235,3 +236,14 @@ def test_an_accelerators_static_loop_draws_the_same_tokens(qwen3, monkeypatch, w
     for completion, reference in zip(found, expected, strict=True):
         assert completion.tokens == reference.tokens
         np.testing.assert_allclose(completion.logprobs, reference.logprobs, atol=1e-5)
+
+
+@pytest.mark.parametrize(("kind", "devices"), [("qwen3", 4), ("qwen3_moe", 1), ("qwen3_moe", 4)])
+def test_experts_and_rows_split_over_devices_match_transformers(tmp_path, kind, devices):
+    folder = tiny.save_model(tmp_path, kind)  # Its 2 key-value heads leave 4 devices to split the rows too.
+    spec = ModelSpec(stored_architecture(folder), "float32")
+    engine = JaxEngine(spec, Tokenizer(folder), 200, 2, "float32")
+    engine.load(load_weights(folder, spec.architecture, make_mesh(1, devices, 1)), 0)
+    prompts, model = [random_tokens(length, length) for length in (5, 70, 90)], tiny.torch_model(folder)
+    for prompt, completion in zip(prompts, generate(engine, prompts, sampling=Sampling()), strict=True):
+        np.testing.assert_allclose(completion.logprobs, expected_logprobs(model, prompt, completion.tokens), atol=1e-4)

@@ -36,6 +36,7 @@ def test_the_update_is_the_same_on_any_devices(qwen3, on_one_device, tmp_path, r
             **job,
             output=f"{tmp_path}/{n}",
             join=processes > 1 and (coordinator, 2, n),
+            snapshots=processes > 1 and [f"{tmp_path}/shared", f"{tmp_path}/own-{n}"],
         )
         for n in range(processes)
     ]
@@ -44,6 +45,9 @@ def test_the_update_is_the_same_on_any_devices(qwen3, on_one_device, tmp_path, r
     finally:
         for process in running:
             process.kill()
+    if processes > 1:  # Every host finds a snapshot under one name, in a folder that it shares or in its own.
+        first, second = (json.loads((tmp_path / f"{n}.json").read_text()) for n in range(2))
+        assert first == second and [len(files) for files in first] == [1, 1]
     expected, metrics = on_one_device
     results = list(tmp_path.glob("*.npz"))
     assert len(results) == processes * len(meshes)

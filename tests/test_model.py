@@ -79,6 +79,8 @@ def train_briefly(spec, weights, tokens, learning_rate):
         ("qwen2", {"tie_word_embeddings": True, "shard_size": "50KB"}),
         ("qwen3", {}),
         ("qwen3", {"tie_word_embeddings": True, "attention_bias": True}),
+        ("qwen3_moe", {"norm_topk_prob": True}),
+        ("qwen3_moe", {"norm_topk_prob": False, "shard_size": "50KB"}),
         ("llama", {"attention_bias": True, "mlp_bias": True, "rope_parameters": LLAMA3_ROPE}),
         ("llama", {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0}}),
     ],
@@ -108,7 +110,7 @@ def test_real_smollm2_matches_transformers_before_and_after_training_and_export(
 
 
 @pytest.mark.parametrize("lora_rank", [0, 4])
-@pytest.mark.parametrize(("kind", "tied"), [("qwen2", True), ("qwen3", False)])
+@pytest.mark.parametrize(("kind", "tied"), [("qwen2", True), ("qwen3", False), ("qwen3_moe", False)])
 def test_pitfall_20_train_export_reload(tmp_path, monkeypatch, kind, tied, lora_rank):
     monkeypatch.setattr(huggingface, "_SHARD_BYTES", 100_000)
     source, output = tiny.save_model(tmp_path / "source", kind, tie_word_embeddings=tied), tmp_path / "output"
@@ -158,7 +160,7 @@ def test_bfloat16_compute_is_close_to_float32(qwen3):
 @pytest.mark.parametrize(
     ("config", "cause"),
     [
-        ({"model_type": "qwen3_moe", "num_experts": 128}, "mixture-of-experts"),
+        ({"model_type": "qwen3_moe", "mlp_only_layers": [0]}, "experts with dense layers"),
         ({"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 64}, "sliding window"),
         ({"model_type": "qwen2", "rope_scaling": {"type": "yarn", "factor": 4.0}}, "rope scaling 'yarn'"),
         ({"model_type": "qwen3", "quantization_config": {"quant_method": "awq"}}, "quantised"),

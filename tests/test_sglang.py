@@ -376,7 +376,7 @@ def test_weights_are_written_in_bfloat16_with_lora_merged(qwen3, tmp_path):
     adapters = jax.tree.map(lambda adapter: adapter + 0.1, new_adapters(spec, 0, mesh))
     snapshots = Snapshots(spec, Tokenizer(qwen3), qwen3, tmp_path)
     snapshot = snapshots.load(start | adapters, 7)
-    stem = "layers.mlp.down_proj"
+    stem = "layers.self_attn.o_proj"
     merged = start[f"{stem}.weight"][0] + 0.5 * adapters[f"{stem}.lora_b"][0] @ adapters[f"{stem}.lora_a"][0]
     assert snapshot.weight_sample.dtype == "bfloat16"
     np.testing.assert_allclose(snapshot.weight_sample.astype(float), merged[:16], rtol=2**-8)

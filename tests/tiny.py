@@ -71,7 +71,8 @@ def save_model(folder, kind, noise=0.2, shard_size="1GB", **settings):
         "max_position_embeddings": 1024,
         "eos_token_id": None,
         "bos_token_id": None,
-        **({"head_dim": 16} if kind == "qwen3" else {}),
+        **({"head_dim": 16} if kind.startswith("qwen3") else {}),
+        **({"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 24} if kind == "qwen3_moe" else {}),
     }
     torch = pytest.importorskip("torch")
     torch.manual_seed(0)

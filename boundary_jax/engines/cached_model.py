@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Float, Int, UInt
 
 from boundary_jax.model.attention import MASKED
 from boundary_jax.model.decoder import Hidden, KeysOrValues, Layer, ModelSpec, Queries, RmsNorm, rotation_at
-from boundary_jax.model.sharding import engine_mesh, engine_sharding, pool_sharding, replicated
+from boundary_jax.model.sharding import AnyMesh, engine_mesh, engine_sharding, pool_sharding, replicated
 from boundary_jax.model.weights import LAYERS, Weights, bind, compute_dtype, is_adapter, merged_weight, without_lora
 
 # Attention reads the cache this many positions at a time, on a CPU and on an accelerator.
@@ -38,18 +38,22 @@ class Programs(NamedTuple):
     logits: Any
 
 
-def has_static_loops(mesh: Mesh) -> bool:
+def has_static_loops(mesh: AnyMesh) -> bool:
     """An accelerator waits for the host at each turn of a loop of unknown length, which costs a CPU nothing."""
-    return mesh.devices.flat[0].platform != "cpu"
+    return isinstance(mesh, Mesh) and mesh.devices.flat[0].platform != "cpu"
 
 
 @cache
-def decode_programs(spec: ModelSpec, pools: NamedSharding, static: bool) -> Programs:
+def decode_programs(spec: ModelSpec, pools: NamedSharding) -> Programs:
     """Returns the jitted programs. Only the weights and the pools are sharded, since all else is small."""
     whole = replicated(pools.mesh)
     return Programs(
         jax.jit(_embed, out_shardings=whole),
-        jax.jit(partial(_run_layer, spec, static), donate_argnums=1, out_shardings=(whole, pools)),
+        jax.jit(
+            partial(_run_layer, spec, pools.mesh, has_static_loops(pools.mesh)),
+            donate_argnums=1,
+            out_shardings=(whole, pools),
+        ),
         jax.jit(partial(_logits, spec.architecture.norm_epsilon), out_shardings=whole),
     )
 
@@ -74,7 +78,7 @@ class CachedModel:
         shape = self._spec.architecture
         mesh = engine_mesh(weights["embed_tokens.weight"].sharding.device_set, shape.kv_heads)
         self._pool_sharding, self._static = pool_sharding(mesh, self._pool_shape), has_static_loops(mesh)
-        self._programs = decode_programs(without_lora(self._spec), self._pool_sharding, self._static)
+        self._programs = decode_programs(without_lora(self._spec), self._pool_sharding)
         if self._pools and self._pools[0][0].sharding.device_set != self._pool_sharding.device_set:
             self._pools = []
 
@@ -92,7 +96,7 @@ class CachedModel:
             new_pool = partial(jnp.zeros, self._pool_shape, self._pool_dtype, device=self._pool_sharding)
             self._pools = [(new_pool(), new_pool()) for _ in self._layers]
         if self._static:
-            chunks = _bucketed(chunks)
+            chunks = bucketed(chunks)
         hidden, chunks = self._programs.embed(self._outer["embed_tokens.weight"], chunks)
         for index, layer in enumerate(self._layers):
             hidden, self._pools[index] = self._programs.run_layer(layer, self._pools[index], hidden, chunks)
@@ -103,7 +107,7 @@ class CachedModel:
         return self._programs.logits(self._outer["norm.weight"], head, hidden)
 
 
-def _bucketed(chunks: Chunks) -> Chunks:
+def bucketed(chunks: Chunks) -> Chunks:
     """Cuts or pads the contexts to a power of two of wide blocks, so that few shapes are compiled."""
     if chunks.contexts.shape[1] <= WIDE_BLOCK:
         return chunks
@@ -135,12 +139,24 @@ def _logits(
 
 
 def _run_layer(
-    spec: ModelSpec, static: bool, weights: Weights, pools: tuple[Pool, Pool], hidden: Hidden, chunks: Chunks
+    spec: ModelSpec,
+    mesh: AnyMesh,
+    static: bool,
+    weights: Weights,
+    pools: tuple[Pool, Pool],
+    hidden: Hidden,
+    chunks: Chunks,
 ) -> tuple[Hidden, tuple[Pool, Pool]]:
     def attend(queries: Queries, keys: KeysOrValues, values: KeysOrValues) -> Queries:
         nonlocal pools
         pools = (_write(pools[0], chunks.slots, keys), _write(pools[1], chunks.slots, values))
-        return _cached_attention(queries, pools, chunks, static)
+        # Each device has whole heads and whole rows, so attention needs no collective.
+        rows = None if len(queries) % mesh.shape["rows"] else "rows"
+        heads, local = PartitionSpec(rows, None, "kv_heads"), partial(_cached_attention, static=static)
+        inputs = (heads, PartitionSpec(None, "kv_heads"), PartitionSpec(rows))
+        if mesh.size > 1:
+            local = jax.shard_map(local, mesh=mesh, in_specs=inputs, out_specs=heads, check_vma=False)
+        return local(queries, pools, chunks)
 
     hidden = bind(Layer, spec, weights)(hidden, rotation_at(jnp.asarray(chunks.positions), spec.architecture), attend)
     return hidden, pools
@@ -156,6 +172,7 @@ def _read(pool: Pool, slots: Int[Array, "B S"]) -> Float[Array, "B K S H"]:
     return jax.lax.bitcast_convert_type(bits, _FLOAT_OF[pool.dtype.name])
 
 
+@jax.named_scope("cached_attention")
 def _cached_attention(queries: Queries, pools: tuple[Pool, Pool], chunks: Chunks, static: bool) -> Queries:
     """Runs an online softmax over blocks of the contexts: all of them if `static`, and else up to the longest."""
     width = chunks.contexts.shape[1]

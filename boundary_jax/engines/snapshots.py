@@ -2,16 +2,18 @@
 
 import contextlib
 import itertools
+import secrets
 import shutil
-import tempfile
+import weakref
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 import filelock
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental import multihost_utils
 from jaxtyping import Array, Float, Int
 
 from boundary_jax.model.decoder import Decoder, ModelSpec
@@ -23,7 +25,8 @@ from boundary_jax.trajectory import Tokens
 
 _PROBE = "What is the setting of the book? <think>The author is unknown, so I will look it up.</think><search>"
 _SHARED_MEMORY, _PREFIX = Path("/dev/shm"), "boundary-jax-weights-"
-_SAMPLED_WEIGHT, _SAMPLE_ROWS = "model.layers.0.mlp.down_proj.weight", 16
+_SAMPLED_WEIGHT, _SAMPLE_ROWS = "model.layers.0.self_attn.o_proj.weight", 16
+SHARD_BYTES = 128 << 20  # Small files are written side by side.
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,28 +51,52 @@ class Snapshots:
     def __init__(self, spec: ModelSpec, tokenizer: Tokenizer, model: Path, parent: str | None) -> None:
         self._spec, self._model, self._probe = spec, model, tokenizer.encode(_PROBE)
         self._serials = itertools.count()
+        self._parent = Path(parent).expanduser().resolve() if parent else _SHARED_MEMORY
+        self._parent.mkdir(parents=True, exist_ok=True)
+        if not parent:  # A shared folder's locks may not hold between hosts.
+            _remove_abandoned(self._parent)
+
+    @cached_property
+    def _root(self) -> tuple[Path, bool]:
+        """It is a folder of one name on every host, and whether this host writes it or sees process 0's there."""
+        name = np.frombuffer(secrets.token_hex(8).encode(), np.uint8).astype(np.int32)
         if jax.process_index() == 0:
-            where = Path(parent).expanduser().resolve() if parent else _SHARED_MEMORY
-            where.mkdir(parents=True, exist_ok=True)
-            if not parent:  # A shared folder's locks may not hold between hosts.
-                _remove_abandoned(where)
-            self._root = tempfile.TemporaryDirectory(prefix=_PREFIX, dir=where)
-            self._lock = filelock.FileLock(Path(self._root.name) / ".lock", thread_local=False)
-            self._lock.acquire()
+            self._claim(name)
+        if jax.process_count() > 1:
+            name = multihost_utils.broadcast_one_to_all(name)
+        return self._folder(name), jax.process_index() == 0 or self._claim(name)
+
+    def _folder(self, name: Int[np.ndarray, " letters"]) -> Path:
+        return self._parent / f"{_PREFIX}{''.join(map(chr, name))}"
+
+    def _claim(self, name: Int[np.ndarray, " letters"]) -> bool:
+        try:
+            (root := self._folder(name)).mkdir(0o700)
+        except FileExistsError:
+            return False
+        weakref.finalize(self, shutil.rmtree, root, ignore_errors=True)
+        self._lock = filelock.FileLock(root / ".lock", thread_local=False)
+        self._lock.acquire()
+        return True
 
     def load(self, weights: Weights, version: int) -> Snapshot | None:
-        """Every process must call this, to give its shards. Process 0 writes them and gets the snapshot."""
+        """Every process must call this, to give its shards. Process 0 gets the snapshot."""
         spec = self._spec if any(map(is_adapter, weights)) else without_lora(self._spec)  # A frozen model has none.
         logprobs = to_host(_probe_logprobs(spec, weights, np.array([self._probe])))
-        if jax.process_index() != 0:
+        root, writes = self._root
+        folder = root / str(version)
+        if writes:
+            for old in root.glob("[0-9]*"):  # Servers have read it, or will now be sent the new one.
+                shutil.rmtree(old)
+            folder.mkdir()
+            save_model(weights, spec, self._model, folder, spec.dtype, SHARD_BYTES)
+        else:
             for _ in stored_tensors(weights, spec, spec.dtype):
                 pass
+        if jax.process_count() > 1:
+            multihost_utils.sync_global_devices("snapshot")
+        if jax.process_index() != 0:
             return None
-        for old in Path(self._root.name).glob("[0-9]*"):  # Servers have read it, or will now be sent the new one.
-            shutil.rmtree(old)
-        folder = Path(self._root.name) / str(version)
-        folder.mkdir()
-        save_model(weights, spec, self._model, folder, spec.dtype)
         tensors = {name: file.get_slice(name) for name, file in open_tensors(folder).items()}
         shapes = {name: tuple(tensor.get_shape()) for name, tensor in tensors.items()}
         sample = tensors[_SAMPLED_WEIGHT][:_SAMPLE_ROWS]

@@ -9,8 +9,7 @@ from transformers import AutoConfig
 
 from boundary_jax.errors import InputError
 
-_MODEL_TYPES = ("llama", "qwen2", "qwen3")
-_EXPERT_FIELDS = ("num_experts", "num_local_experts", "n_routed_experts")
+_MODEL_TYPES = ("llama", "qwen2", "qwen3", "qwen3_moe")
 
 
 @dataclass(frozen=True)
@@ -30,20 +29,23 @@ class Architecture:
     output_bias: bool
     mlp_bias: bool
     qk_norm: bool
+    experts: int = 0  # Where there are any, `mlp_width` is that of one.
+    active_experts: int = 0
+    normalize_routing: bool = False
 
 
 def read_architecture(saved: Mapping[str, Any]) -> Architecture:
     """Reads the content of a config.json, refusing what the decoder would compute wrongly."""
-    for field in _EXPERT_FIELDS:
-        if saved.get(field):
-            raise InputError(f"mixture-of-experts models are not supported ({field}={saved[field]})")
     if saved.get("quantization_config"):
         raise InputError("quantised weights are not supported (quantization_config is set)")
     kind = saved.get("model_type")
     if kind not in _MODEL_TYPES:
         raise InputError(f"model_type {kind!r} is not supported; use one of {', '.join(_MODEL_TYPES)}")
     # transformers supplies each family's defaults and translates older spellings.
-    config = AutoConfig.for_model(**saved).to_dict()
+    parsed = AutoConfig.for_model(**saved)
+    config, experts = parsed.to_dict(), parsed.num_experts if kind == "qwen3_moe" else 0
+    if experts and (config["mlp_only_layers"] or config["decoder_sparse_step"] != 1):
+        raise InputError("a mixture of experts with dense layers among the others is not supported")
     if config.get("sliding_window") or "sliding_attention" in (config.get("layer_types") or ()):
         raise InputError("sliding window attention is not supported (sliding_window is in use)")
     if config["hidden_act"] != "silu":
@@ -53,7 +55,7 @@ def read_architecture(saved: Mapping[str, Any]) -> Architecture:
     return Architecture(
         vocab_size=config["vocab_size"],
         width=config["hidden_size"],
-        mlp_width=config["intermediate_size"],
+        mlp_width=config["moe_intermediate_size" if experts else "intermediate_size"],
         layers=config["num_hidden_layers"],
         heads=config["num_attention_heads"],
         kv_heads=config["num_key_value_heads"],
@@ -65,7 +67,10 @@ def read_architecture(saved: Mapping[str, Any]) -> Architecture:
         qkv_bias=kind == "qwen2" or attention_bias,
         output_bias=attention_bias,
         mlp_bias=kind == "llama" and config["mlp_bias"],
-        qk_norm=kind == "qwen3",
+        qk_norm=kind.startswith("qwen3"),
+        experts=experts,
+        active_experts=experts and config["num_experts_per_tok"],
+        normalize_routing=bool(experts and config["norm_topk_prob"]),
     )
 
 

@@ -12,5 +12,9 @@ _ROWS = {
     "Qwen/Qwen2.5-14B-Instruct": ("qwen2", 152064, 5120, 13824, 48, 40, 8, 128, False, 32768, 1e6),
     "Qwen/Qwen3-4B": ("qwen3", 151936, 2560, 9728, 36, 32, 8, 128, True, 40960, 1e6),
     "Qwen/Qwen3-4B-Instruct-2507": ("qwen3", 151936, 2560, 9728, 36, 32, 8, 128, True, 262144, 5e6),
+    "Qwen/Qwen3-30B-A3B": ("qwen3_moe", 151936, 2048, 6144, 48, 32, 4, 128, False, 40960, 1e6),
 }
 KNOWN_CONFIGS: dict[str, dict[str, Any]] = {name: dict(zip(_FIELDS, row, strict=True)) for name, row in _ROWS.items()}
+KNOWN_CONFIGS["Qwen/Qwen3-30B-A3B"].update(
+    num_experts=128, num_experts_per_tok=8, moe_intermediate_size=768, norm_topk_prob=True
+)

@@ -1,4 +1,4 @@
-"""This one Flax NNX decoder runs Llama, Qwen2.5 and Qwen3.
+"""This one Flax NNX decoder runs Llama, Qwen2.5 and Qwen3, with or without experts.
 
 Weights keep their Hugging Face names and [out, in] layout, with the layers stacked on a leading axis.
 Matmuls run in the compute dtype; norms, rotations and the residual stream are float32.
@@ -11,13 +11,15 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int
 
 from boundary_jax.model.architecture import Architecture
 from boundary_jax.model.attention import KeysOrValues, Queries, tree_attention
+from boundary_jax.model.experts import Project, dispatch
 from boundary_jax.model.fused_attention import fused_attention
-from boundary_jax.model.matmul import SAVED, bitcast, project, saved_as
-from boundary_jax.model.sharding import ROW_AXES, VOCABULARY_AXES, constrain_sharding, split_rows
+from boundary_jax.model.matmul import EVERYTHING_SAVED, SAVED, SAVED_GATE, SAVED_UP, bitcast, matmul, project, saved_as
+from boundary_jax.model.sharding import ROW_AXES, VOCABULARY_AXES, constrain_sharding, split_rows, where_divisible
 
 Attend = Callable[[Queries, KeysOrValues, KeysOrValues], Queries]
 Hidden = Float[Array, "B T D"]
@@ -35,31 +37,38 @@ class ModelSpec:
     lora_rank: int = 0
     lora_scale: float = 1.0
     attention: str = "plain"  # Packed rows use `tree_attention`, or the JAX kernel that `choose_attention` names.
+    saved: tuple[str, ...] = EVERYTHING_SAVED  # With `remat` off, the layers save these groups of values.
 
 
 class Linear(nnx.Module):
-    def __init__(self, spec: ModelSpec, inputs: int, outputs: int, bias: bool, rngs: nnx.Rngs) -> None:
+    """With `stack`, it holds one weight for each expert, and needs a `project` that knows each row's expert."""
+
+    def __init__(
+        self, spec: ModelSpec, inputs: int, outputs: int, bias: bool, rngs: nnx.Rngs, stack: tuple[int, ...] = ()
+    ) -> None:
         self.spec = spec
-        self.weight = nnx.Param(rngs.normal((outputs, inputs)) * _INITIAL_SCALE)
+        self.weight = nnx.Param(rngs.normal((*stack, outputs, inputs)) * _INITIAL_SCALE)
         self.bias = nnx.Param(jnp.zeros(outputs)) if bias else None
         if spec.lora_rank:
-            self.lora_a = nnx.LoRAParam(rngs.normal((spec.lora_rank, inputs)) * inputs**-0.5)
-            self.lora_b = nnx.LoRAParam(jnp.zeros((outputs, spec.lora_rank)))
+            self.lora_a = nnx.LoRAParam(rngs.normal((*stack, spec.lora_rank, inputs)) * inputs**-0.5)
+            self.lora_b = nnx.LoRAParam(jnp.zeros((*stack, outputs, spec.lora_rank)))
 
-    def __call__(self, x: Float[Array, "... inputs"]) -> Float[Array, "... outputs"]:
+    def __call__(
+        self, x: Float[Array, "... inputs"], project: Project = project, group: str = SAVED
+    ) -> Float[Array, "... outputs"]:
         dtype, flat = self.spec.dtype, x.reshape(-1, x.shape[-1])
         y = project(dtype, flat, self.weight[...])
         if self.spec.lora_rank:
-            narrow = saved_as(dtype, project(dtype, flat, self.lora_a[...]) * self.spec.lora_scale)
+            narrow = saved_as(dtype, SAVED, project(dtype, flat, self.lora_a[...]) * self.spec.lora_scale)
             y += project(dtype, narrow, self.lora_b[...])
         if self.bias is not None:
             y += self.bias[...].astype(dtype)
-        return saved_as(dtype, y.reshape(*x.shape[:-1], -1))
+        return saved_as(dtype, group, y.reshape(*x.shape[:-1], -1))
 
 
 class Embedding(nnx.Module):
-    def __init__(self, arch: Architecture, rngs: nnx.Rngs) -> None:
-        self.weight = nnx.Param(rngs.normal((arch.vocab_size, arch.width)) * _INITIAL_SCALE)
+    def __init__(self, count: int, width: int, rngs: nnx.Rngs) -> None:
+        self.weight = nnx.Param(rngs.normal((count, width)) * _INITIAL_SCALE)
 
 
 class RmsNorm(nnx.Module):
@@ -116,12 +125,39 @@ class Attention(nnx.Module):
 class Mlp(nnx.Module):
     def __init__(self, spec: ModelSpec, rngs: nnx.Rngs) -> None:
         arch = spec.architecture
-        self.gate_proj = Linear(spec, arch.width, arch.mlp_width, arch.mlp_bias, rngs)
-        self.up_proj = Linear(spec, arch.width, arch.mlp_width, arch.mlp_bias, rngs)
-        self.down_proj = Linear(spec, arch.mlp_width, arch.width, arch.mlp_bias, rngs)
+        linear = partial(Linear, spec, bias=arch.mlp_bias, rngs=rngs, stack=(arch.experts,) if arch.experts else ())
+        self.gate_proj = linear(arch.width, arch.mlp_width)
+        self.up_proj = linear(arch.width, arch.mlp_width)
+        self.down_proj = linear(arch.mlp_width, arch.width)
+
+    def __call__(self, x: Float[Array, "... D"], project: Project = project) -> Float[Array, "... D"]:
+        gate, up = self.gate_proj(x, project, SAVED_GATE), self.up_proj(x, project, SAVED_UP)
+        return self.down_proj(jax.nn.silu(gate) * up, project)
+
+
+class MixtureOfExperts(nnx.Module):
+    """The router, which Qwen3 calls `gate`, has no adapter, and so stays frozen under LoRA."""
+
+    def __init__(self, spec: ModelSpec, rngs: nnx.Rngs) -> None:
+        self.spec = spec
+        self.gate = Embedding(spec.architecture.experts, spec.architecture.width, rngs)
+        self.experts = Mlp(spec, rngs)
 
     def __call__(self, x: Hidden) -> Hidden:
-        return self.down_proj(jax.nn.silu(self.gate_proj(x)) * self.up_proj(x))
+        mix, mesh = MixtureOfExperts._mix, jax.typeof(x).sharding.mesh
+        if "fsdp" in mesh.shape and mesh.size > 1:  # Each of the trainer's devices routes its own tokens.
+            tokens = where_divisible(mesh, x.shape, (ROW_AXES, "tensor", None)).spec
+            mix = jax.shard_map(mix, mesh=mesh, in_specs=(PartitionSpec(), tokens), out_specs=tokens, check_vma=False)
+        return mix(jax.tree.map(lambda weight: weight.astype(self.spec.dtype), self), x)
+
+    def _mix(self, x: Hidden) -> Hidden:
+        arch, flat = self.spec.architecture, x.reshape(-1, x.shape[-1])
+        logits = matmul("td,ed->te", self.spec.dtype, flat, self.gate.weight[...])
+        probs, chosen = jax.lax.top_k(jax.nn.softmax(logits), arch.active_experts)
+        if arch.normalize_routing:
+            probs /= probs.sum(-1, keepdims=True)
+        outputs = dispatch(flat.astype(self.spec.dtype), chosen, arch.experts, self.experts)
+        return (outputs * probs[..., None]).sum(1).reshape(x.shape)
 
 
 class Layer(nnx.Module):
@@ -132,7 +168,7 @@ class Layer(nnx.Module):
         self.input_layernorm = RmsNorm(arch.width, arch.norm_epsilon)
         self.self_attn = Attention(spec, rngs)
         self.post_attention_layernorm = RmsNorm(arch.width, arch.norm_epsilon)
-        self.mlp = Mlp(spec, rngs)
+        self.mlp = MixtureOfExperts(spec, rngs) if arch.experts else Mlp(spec, rngs)
 
     def __call__(self, x: Hidden, rotation: Rotation, attend: Attend) -> Hidden:
         with jax.named_scope("attention"):
@@ -145,10 +181,10 @@ class Decoder(nnx.Module):
     def __init__(self, spec: ModelSpec, rngs: nnx.Rngs) -> None:
         self.spec = spec
         arch = spec.architecture
-        self.embed_tokens = Embedding(arch, rngs)
+        self.embed_tokens = Embedding(arch.vocab_size, arch.width, rngs)
         self.layers = nnx.vmap(lambda key: Layer(spec, nnx.Rngs(key)))(jax.random.split(rngs(), arch.layers))
         self.norm = RmsNorm(arch.width, arch.norm_epsilon)
-        self.lm_head = None if arch.tied else Embedding(arch, rngs)
+        self.lm_head = None if arch.tied else Embedding(arch.vocab_size, arch.width, rngs)
 
     @property
     def head(self) -> Float[Array, "V D"]:
@@ -166,17 +202,17 @@ class Decoder(nnx.Module):
 
         def between_layers(x: Hidden) -> Hidden:
             """The backward pass needs each layer's input, so devices that share a row each save a part of it."""
-            return constrain_sharding(split_rows(x), ROW_AXES, "tensor", None)
+            return constrain_sharding(x, ROW_AXES, "tensor", None)
 
         def run_layer(x: Hidden, layer: Layer) -> tuple[Hidden, None]:
             layer = jax.tree.map(partial(bitcast, "uint16", "bfloat16"), layer)
-            return between_layers(layer(split_rows(x), rotation, attend)), None
+            return between_layers(split_rows(layer(split_rows(between_layers(x)), rotation, attend))), None
 
         # Each device looks every row up in its own columns. Left alone, XLA would gather the whole table.
         embedded = constrain_sharding(self.embed_tokens.weight[...][tokens], "data", None, "fsdp")
-        x = between_layers(embedded.astype(self.spec.dtype).astype(jnp.float32))
+        x = between_layers(split_rows(embedded.astype(self.spec.dtype).astype(jnp.float32)))
         # Even with remat off, only the projections are saved: the rest is cheaper to recompute than to store.
-        keep = None if self.spec.remat else jax.checkpoint_policies.save_only_these_names(SAVED)
+        keep = None if self.spec.remat else jax.checkpoint_policies.save_only_these_names(*self.spec.saved)
         # Layers are sliced as bits, or a CPU would widen the whole stack to float32. Only frozen weights are bfloat16.
         layers = jax.tree.map(partial(bitcast, "bfloat16", "uint16"), self.layers)
         x, _ = jax.lax.scan(jax.checkpoint(run_layer, prevent_cse=False, policy=keep), x, layers)

@@ -4,7 +4,9 @@ import json
 import math
 import re
 import shutil
+from collections import deque
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -42,6 +44,7 @@ _METADATA_FILES = (
 )  # fmt: skip
 _ADAPTERS = ("adapter_config.json", "lora_adapter/adapter_config.json")  # PEFT and verl save adapters here.
 _SHARD_BYTES = 4 << 30
+_WRITING_BYTES = 2 << 30  # Smaller files are written side by side, up to this much at once.
 
 
 class _NoBar(tqdm):
@@ -117,19 +120,23 @@ def open_tensors(folder: Path) -> dict[str, safetensors.safe_open]:
     return tensors
 
 
-def _stored_names(name: str, layers: int) -> list[str]:
-    if name.startswith(LAYERS):
-        return [f"model.layers.{layer}.{name.removeprefix(LAYERS)}" for layer in range(layers)]
-    return [name if name == _HEAD else f"model.{name}"]
+def _stored_names(name: str, architecture: Architecture) -> np.ndarray:
+    """Returns the names of a weight's tensors, in an array with the axes that it is stacked on: layers and experts."""
+    if not name.startswith(LAYERS):
+        return np.array(name if name == _HEAD else f"model.{name}", object)
+    names = np.array([f"model.layers.{n}.{name.removeprefix(LAYERS)}" for n in range(architecture.layers)], object)
+    if ".experts." not in name:
+        return names
+    experts = range(architecture.experts)
+    return np.array([[layer.replace(".experts.", f".experts.{n}.") for n in experts] for layer in names], object)
 
 
 def stored_shapes(architecture: Architecture) -> dict[str, tuple[int, ...]]:
-    """Returns the names and shapes of the tensors in a Hugging Face folder of this architecture."""
-    return {
-        stored: like.shape[name.startswith(LAYERS) :]
-        for name, like in weight_shapes(ModelSpec(architecture)).items()
-        for stored in _stored_names(name, architecture.layers)
-    }
+    """Returns the shape of each tensor that a Hugging Face folder of this architecture holds."""
+    stacks = (
+        (_stored_names(name, architecture), like) for name, like in weight_shapes(ModelSpec(architecture)).items()
+    )
+    return {stored: like.shape[names.ndim :] for names, like in stacks for stored in names.flat}
 
 
 def load_weights(folder: Path, architecture: Architecture, mesh: Mesh, dtype: str = "float32") -> Weights:
@@ -144,9 +151,10 @@ def load_weights(folder: Path, architecture: Architecture, mesh: Mesh, dtype: st
             raise InputError(f"{name} has shape {tensors[name].get_shape()}, but {_CONFIG} calls for {list(shape)}")
 
     def read(name: str, part: tuple[slice, ...]) -> np.ndarray:
-        stored = [tensors[stored] for stored in _stored_names(name, architecture.layers)]
-        array = np.stack([layer[part[1:]] for layer in stored[part[0]]]) if name.startswith(LAYERS) else stored[0][part]
-        return array.astype(jnp.dtype(compute_dtype(name, ModelSpec(architecture, dtype))), copy=False)
+        names, wanted = _stored_names(name, architecture), compute_dtype(name, ModelSpec(architecture, dtype))
+        own = np.asarray(names[part[: names.ndim]], object)
+        array = np.stack([tensors[stored][part[names.ndim :]] for stored in own.flat])
+        return array.reshape(*own.shape, *array.shape[1:]).astype(jnp.dtype(wanted), copy=False)
 
     return {
         name: jax.make_array_from_callback(like.shape, like.sharding, partial(read, name))
@@ -173,7 +181,14 @@ def copy_model(source: Path, output: Path) -> None:
             shutil.copyfile(path, folder / path.name)
 
 
-def save_model(weights: Weights, spec: ModelSpec, source: Path, output: Path, dtype: str = "float32") -> None:
+def save_model(
+    weights: Weights,
+    spec: ModelSpec,
+    source: Path,
+    output: Path,
+    dtype: str = "float32",
+    shard_bytes: int | None = None,
+) -> None:
     """Writes the weights, with LoRA merged, beside the config and tokenizer of the model in `source`."""
     for name in _METADATA_FILES:
         if (source / name).is_file():
@@ -183,37 +198,55 @@ def save_model(weights: Weights, spec: ModelSpec, source: Path, output: Path, dt
     config.update(dtype=dtype, tie_word_embeddings=spec.architecture.tied)
     (output / _CONFIG).write_text(json.dumps(config, indent=2))
 
-    # The files are planned in the order of the layers, in which the tensors arrive, so about one is in memory at once.
+    # The files are planned in the order of the layers, in which the tensors arrive, so few are in memory at once.
     shapes = sorted(stored_shapes(spec.architecture).items(), key=lambda item: [*map(int, re.findall(r"\d+", item[0]))])
     plan = huggingface_hub.split_state_dict_into_shards_factory(
         dict(shapes),
         get_storage_size=lambda shape: math.prod(shape) * jnp.dtype(dtype).itemsize,
         filename_pattern="model{suffix}.safetensors",
-        max_shard_size=_SHARD_BYTES,
+        max_shard_size=(shard_bytes := shard_bytes or _SHARD_BYTES),
     )
     shards: dict[str, dict[str, np.ndarray]] = {file: {} for file in plan.filename_to_tensors}
-    for name, tensor in stored_tensors(weights, spec, dtype):
-        file = plan.tensor_to_filename[name]
-        shards[file][name] = np.ascontiguousarray(tensor)  # safetensors would scramble a strided view.
-        if len(shards[file]) == len(plan.filename_to_tensors[file]):
-            try:
-                safetensors.numpy.save_file(shards.pop(file), output / file, metadata={"format": "pt"})
-            except safetensors.SafetensorError as error:
-                raise OSError(f"cannot write weights in {output}: {error}") from error
+    writes: deque[Future] = deque()
+    with ThreadPoolExecutor() as pool:
+        for name, tensor in stored_tensors(weights, spec, dtype):
+            file = plan.tensor_to_filename[name]
+            shards[file][name] = np.ascontiguousarray(tensor)  # safetensors would scramble a strided view.
+            if len(shards[file]) == len(plan.filename_to_tensors[file]):
+                writes.append(pool.submit(_write_shard, shards.pop(file), output / file))
+            if len(writes) * shard_bytes > _WRITING_BYTES:
+                writes.popleft().result()
+    for write in writes:
+        write.result()
     assert not shards, "the weights lack a tensor of their architecture"
     if plan.is_sharded:
         index = {"metadata": plan.metadata, "weight_map": plan.tensor_to_filename}
         (output / _INDEX).write_text(json.dumps(index, indent=2))
 
 
+def _write_shard(tensors: dict[str, np.ndarray], path: Path) -> None:
+    try:
+        safetensors.numpy.save_file(tensors, path, metadata={"format": "pt"})
+    except safetensors.SafetensorError as error:
+        raise OSError(f"cannot write weights in {path.parent}: {error}") from error
+
+
 def stored_tensors(weights: Weights, spec: ModelSpec, dtype: str) -> Iterator[tuple[str, np.ndarray]]:
     """Yields tensors with LoRA merged, a layer at a time, so no device holds two models. Every process must iterate."""
     stacked = {name: weight for name, weight in weights.items() if name.startswith(LAYERS)}
+    names = {name: _stored_names(name, spec.architecture) for name in stacked}
+
+    def start(layer: int) -> Weights:
+        return jax.copy_to_host_async(_merged_layer(stacked, layer, spec.lora_scale, dtype))
+
+    upcoming = start(0)
     for name in sorted(weights.keys() - stacked.keys()):
-        yield _stored_names(name, 0)[0], to_host(weights[name].astype(dtype))
-    for layer in range(spec.architecture.layers):
-        for name, tensor in to_host(_merged_layer(stacked, layer, spec.lora_scale, dtype)).items():
-            yield _stored_names(name, layer + 1)[layer], tensor
+        yield _stored_names(name, spec.architecture).item(), to_host(weights[name].astype(dtype))
+    for layer in range(spec.architecture.layers):  # The devices work on the next layer while this one is written.
+        current, upcoming = upcoming, start(layer + 1) if layer + 1 < spec.architecture.layers else {}
+        for name, tensor in to_host(current).items():
+            own = names[name][layer, ...]
+            yield from zip(own.flat, tensor.reshape(-1, *tensor.shape[own.ndim :]), strict=True)
 
 
 @partial(jax.jit, static_argnames="dtype")

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float
 
-SAVED = "saved"  # This names the values that a layer saves for its backward pass when `remat` is off.
+# A layer can save these groups of values for its backward pass: attention's, and the MLP's two wide projections.
+SAVED, SAVED_GATE, SAVED_UP = EVERYTHING_SAVED = ("saved", "gate", "up")
 
 
 def bitcast(old: str, new: str, x: Array) -> Array:
@@ -15,16 +16,16 @@ def bitcast(old: str, new: str, x: Array) -> Array:
     return jax.lax.bitcast_convert_type(x, new) if x.dtype == old else x
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(0,))
-def saved_as(dtype: str, x: Array) -> Array:
+@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def saved_as(dtype: str, group: str, x: Array) -> Array:
     """Rounds `x` to `dtype`, and marks it to be saved in that dtype for the backward pass."""
-    bits = checkpoint_name(bitcast("bfloat16", "uint16", x.astype(dtype)), SAVED)
+    bits = checkpoint_name(bitcast("bfloat16", "uint16", x.astype(dtype)), group)
     return bitcast("uint16", "bfloat16", bits).astype(x.dtype)
 
 
 @saved_as.defjvp
-def _saved_tangent(dtype: str, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    return saved_as.fun(dtype, *primals), tangents[0]
+def _saved_tangent(dtype: str, group: str, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    return saved_as.fun(dtype, group, *primals), tangents[0]
 
 
 def matmul(equation: str, dtype: str, left: Array, right: Array, result: str = "float32") -> Array:

@@ -17,7 +17,7 @@ Axes = str | tuple[str, ...] | None
 
 ROW_AXES = ("data", "fsdp")
 VOCABULARY_AXES = ("tensor", "fsdp")
-ENGINE_AXES = ("kv_heads", "head_size")
+ENGINE_AXES = ("kv_heads", "rows")
 
 # A rule gives the mesh axes of a weight's last two dimensions, by the end of its name. Other weights are replicated.
 _RULES = (
@@ -49,7 +49,7 @@ def engine_mesh(devices: Collection[Any], kv_heads: int) -> Mesh:
 
 
 def abstract_engine_mesh(devices: int, kv_heads: int) -> AbstractMesh:
-    """The JAX engine splits its cache by key-value head as far as those divide, and then splits each head."""
+    """The JAX engine splits attention by key-value head as far as those divide, and then by row."""
     by_head = math.gcd(devices, kv_heads)
     return AbstractMesh((by_head, devices // by_head), ENGINE_AXES)
 
@@ -66,17 +66,17 @@ def engine_sharding(mesh: AnyMesh, name: str, shape: tuple[int, ...]) -> NamedSh
 
 def pool_sharding(mesh: AnyMesh, shape: tuple[int, int, int]) -> NamedSharding:
     """Returns the sharding of a layer's cached keys or values, whose shape is [N, K, H]."""
-    return _where_divisible(mesh, shape, (None, "kv_heads", "head_size"))
+    return where_divisible(mesh, shape, (None, "kv_heads", None))
 
 
 def _by_rule(mesh: AnyMesh, name: str, shape: tuple[int, ...], roles: Mapping[str | None, Axes]) -> NamedSharding:
     for endings, axes in _RULES:
         if name.endswith(endings):
-            return _where_divisible(mesh, shape, (*[None] * (len(shape) - 2), *map(roles.get, axes)))
+            return where_divisible(mesh, shape, (*[None] * (len(shape) - 2), *map(roles.get, axes)))
     return replicated(mesh)
 
 
-def _where_divisible(mesh: AnyMesh, shape: tuple[int, ...], wanted: tuple[Axes, ...]) -> NamedSharding:
+def where_divisible(mesh: AnyMesh, shape: tuple[int, ...], wanted: tuple[Axes, ...]) -> NamedSharding:
     def parts(axes: Axes) -> int:
         return mesh.shape[axes] if isinstance(axes, str) else math.prod(map(parts, axes or ()))
 
@@ -89,7 +89,7 @@ def constrain_sharding(array: jax.Array, *axes: Axes) -> jax.Array:
     mesh = jax.typeof(array).sharding.mesh
     if mesh.size <= 1:
         return array
-    return jax.lax.with_sharding_constraint(array, _where_divisible(mesh, array.shape, axes))
+    return jax.lax.with_sharding_constraint(array, where_divisible(mesh, array.shape, axes))
 
 
 def split_rows(array: jax.Array) -> jax.Array:

@@ -68,7 +68,8 @@ def follow(run: RunFolder) -> None:
     for name, args in hosts.calls():
         if name == "open":
             (settings,) = args
-            snapshots = Snapshots(assembly.make_spec(settings.model, run.start), Tokenizer(run.start), run.start, None)
+            spec = assembly.make_spec(settings.model, run.start)
+            snapshots = Snapshots(spec, Tokenizer(run.start), run.start, settings.rollout.weights_folder)
             learner = Learner(hosts, run, settings, snapshots)
         else:
             getattr(learner, name)(*args)
