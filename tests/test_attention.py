@@ -32,6 +32,28 @@ def test_pitfall_18_a_neighbour_or_padding_changes_nothing(attend, length):
     jax.tree.map(partial(np.testing.assert_allclose, atol=2e-4), results(inputs, ends, own), alone)
 
 
+def test_splash_has_the_plain_values_and_gradients():
+    rng, length = np.random.default_rng(0), 1100  # Its three blocks are live, partly live and dead.
+    ends = np.array([np.r_[[1090] * 4, [300] * 296, [1090] * 790, 1091:1101], np.r_[[512] * 512, [1100] * 588]])
+    inputs = [rng.normal(size=(2, length, 2, *group, 128)).astype(np.float32) / 3 for group in ((2,), (), ())]
+
+    def results(attend, inputs, ends):
+        out, vjp = jax.vjp(partial(attend, ends=ends), *inputs)
+        return out, vjp(jnp.cos(out))
+
+    kernels = partial(fused_attention, implementation="splash"), tree_attention
+    found, expected = (jax.jit(partial(results, attend))(inputs, ends) for attend in kernels)
+    jax.tree.map(partial(np.testing.assert_allclose, atol=1e-4), found, expected)
+
+
+def test_splash_lowers_for_a_tpu(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
+    inputs = [jax.ShapeDtypeStruct((1, 9728, 4, *group, 128), jnp.bfloat16) for group in ((7,), (), ())]
+    gradient = jax.jit(jax.grad(lambda inputs, ends: fused_attention(*inputs, ends, "splash").sum()))
+    text = gradient.trace(inputs, np.zeros((1, 9728), np.int32)).lower(lowering_platforms=("tpu",)).as_text()
+    assert text.count("tpu_custom_call") == 3
+
+
 @pytest.mark.parametrize("batch", [(), (1, 1), (2, 3)])
 @pytest.mark.parametrize(
     ("rows", "left", "right"), [(1, 8, 8), (64, 1, 1), (64, 1, 48), (64, 96, 1), (64, 96, 4), (9, 40, 33)]

@@ -1,4 +1,4 @@
-"""This module runs tree attention through cuDNN's fused kernel, and checks whether that can be used."""
+"""This module runs tree attention through a fused kernel, cuDNN's or a TPU's splash, and checks that it can be used."""
 
 import logging
 from functools import partial
@@ -14,6 +14,8 @@ from boundary_jax.model.attention import KeysOrValues, Queries, tree_attention
 from boundary_jax.model.sharding import ROW_AXES, row_devices, row_sharding
 
 _TOLERANCE = 0.03  # This relative error is above the rounding of bfloat16, and below what an ignored mask gives.
+_KERNELS = {"gpu": "cudnn", "tpu": "splash"}
+_SPLASH_BLOCK = 512
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +26,8 @@ def fused_attention(
     """Computes `tree_attention` with a dense mask, since cuDNN's packed form cannot share a prefix."""
 
     def attend(queries: Array, keys: Array, values: Array, ends: Array) -> Array:
+        if implementation == "splash":
+            return jax.lax.map(lambda row: _splash(*row), (queries, keys, values, ends))
         rows, length, _, _, head_size = queries.shape
         mask = (jnp.arange(length)[:, None] < ends[:, None, :])[:, None]
         flat = queries.reshape(rows, length, -1, head_size)
@@ -38,9 +42,30 @@ def fused_attention(
     return attend(queries, keys, values, ends)
 
 
-def choose_attention(arch: Architecture, dtype: str, length: int, mesh: Mesh, candidate: str = "cudnn") -> str:
-    """Returns `candidate` if it matches plain attention's values and gradients at the real size, and else "plain"."""
-    if candidate == "cudnn" and (jax.default_backend() != "gpu" or dtype != "bfloat16"):
+def _splash(
+    queries: Float[Array, "T K G H"], keys: Float[Array, "T K H"], values: Float[Array, "T K H"], ends: Int[Array, " T"]
+) -> Float[Array, "T K G H"]:
+    """Attends over one row. The kernel skips each block of the mask that no tree touches. A CPU interprets it."""
+    from jax.experimental.pallas.ops.tpu import splash_attention as splash
+
+    indices = jnp.arange(len(ends) + -len(ends) % _SPLASH_BLOCK)
+    padding = (0, len(indices) - len(ends))
+    mask = (indices <= indices[:, None]) & (indices[:, None] < jnp.maximum(jnp.pad(ends, padding), indices + 1))
+    sizes: list[Any] = [_SPLASH_BLOCK] * 8  # These are the blocks of the forward and both backward kernels.
+    blocks, on_cpu = splash.BlockSizes(*sizes), jax.default_backend() == "cpu"
+    kernel = splash.make_splash_mqa_single_device(mask[None], block_sizes=blocks, interpret=on_cpu)
+    for name in ("fwd_mask_info", "dq_mask_info", "dkv_mask_info"):  # JAX 0.10 turns this flag into a tracer.
+        setattr(kernel, name, getattr(kernel, name)._replace(is_dynamic_mask=True))
+    by_head = (jnp.pad(x, [padding, *[(0, 0)] * (x.ndim - 1)]) for x in (queries, keys, values))
+    out = jax.vmap(kernel)(*(jnp.moveaxis(x, 0, -2) for x in by_head))
+    return jnp.moveaxis(out, -2, 0)[: len(ends)]
+
+
+def choose_attention(arch: Architecture, dtype: str, length: int, mesh: Mesh, candidate: str | None = None) -> str:
+    """Returns the backend's kernel if it matches plain attention's values and gradients at this size, or "plain"."""
+    if not candidate and dtype == "bfloat16":
+        candidate = _KERNELS.get(jax.default_backend())
+    if not candidate:
         return "plain"
     try:
         error = float(jax.jit(partial(_worst_error, arch, dtype, length, mesh, candidate))())
