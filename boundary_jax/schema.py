@@ -17,7 +17,7 @@ _Devices = Annotated[int, Range("-1 or above 0", lambda x: x == -1 or x > 0)]
 class Model:
     name: Annotated[str | None, Rule.WEIGHTS] = None
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
-    remat: Annotated[bool, Rule.RESUMABLE] = True
+    remat: Annotated[bool | None, Rule.RESUMABLE] = None
     fused_attention: Annotated[bool, Rule.RESUMABLE] = True
     lora_rank: Annotated[int, Rule.WEIGHTS, Rule.EVALUATED] = 0
     lora_scale: Annotated[float, Rule.WEIGHTS, Rule.EVALUATED] = 1.0

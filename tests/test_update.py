@@ -11,6 +11,7 @@ from boundary_jax.model.decoder import ModelSpec
 from boundary_jax.model.huggingface import load_weights, stored_architecture
 from boundary_jax.model.sharding import make_mesh
 from boundary_jax.rewards.method import Signal, Target
+from boundary_jax.training import update
 from boundary_jax.training.examples import minibatches
 from boundary_jax.training.loss import clipped_surrogate, policy_loss
 from boundary_jax.training.packing import Example, Terms, pack
@@ -82,6 +83,7 @@ def assert_same_gradient(gradient, expected):
     [
         (PLAIN, {}),
         (PLAIN, {"row_tokens": 512, "remat": False}),
+        (PLAIN, {"mesh": (1, 2, 2), "remat": False, "saved": ("gate",)}),
         (replace(PLAIN, aggregation="sequence", importance_cap=0.0), {"rows": 3, "temperature": 0.6}),
         (EVERYTHING, {"row_tokens": 48}),
         (EVERYTHING, {"row_tokens": 200, "rows": 2, "lora_rank": 4}),
@@ -111,6 +113,35 @@ def test_pitfall_13_loss_and_gradient_equal_the_reference_however_they_are_split
         assert (sums["clip_rate"] > 0) == (old_logprobs is not None)
         assert_same_gradient(gradient, {name: weights[name].grad.numpy() for name in gradient})
         move_weights(trainer, seed=2)
+
+
+@pytest.mark.parametrize(
+    ("backend", "options"), [("cpu", {"remat": False}), ("cpu", {"mesh": (1, 2, 2), "lora_rank": 4}), ("tpu", {})]
+)
+def test_the_gradient_of_a_mixture_of_experts_equals_the_reference(tmp_path, monkeypatch, backend, options):
+    monkeypatch.setattr(jax, "default_backend", lambda: backend)  # A TPU's path is `ragged_dot`.
+    folder, (groups, signals) = tiny.save_model(tmp_path, "qwen3_moe", norm_topk_prob=True), batch()
+    trainer = make_trainer(folder, PLAIN, **options)
+    move_weights(trainer, seed=1)
+    (examples,), weights = minibatches(groups, signals, 4, PLAIN, prompt_of), reference.as_torch(trainer.weights)
+    reference.loss(tiny.torch_model(folder), weights, weights, weights, groups, signals, PLAIN, prompt_of).backward()
+    gradient, _ = trainer.gradient(trainer.pack(examples))
+    assert_same_gradient(gradient, {name: weights[name].grad.numpy() for name in gradient})
+
+
+def test_flat_rollouts_skip_the_old_policy_and_the_update_stays_the_same(qwen3, monkeypatch):
+    def step():
+        trainer, passes = make_trainer(qwen3, EVERYTHING, (2, 1, 1), row_tokens=40, learning_rate=1e-2), []
+        monkeypatch.setattr(trainer, "logprobs", lambda rows: passes.append(1) or Trainer.logprobs(trainer, rows))
+        first, second = minibatches(*batch(), 2, EVERYTHING, prompt_of)
+        trainer.step([second, first])
+        return trainer.weights, len(passes)
+
+    found, fewer = step()
+    monkeypatch.setattr(update, "needs_old_policy", lambda rows: True)
+    expected, every = step()
+    assert 0 < fewer < every
+    jax.tree.map(np.testing.assert_array_equal, found, expected)
 
 
 def test_a_step_of_two_updates_equals_adamw_on_the_reference(qwen3, monkeypatch):

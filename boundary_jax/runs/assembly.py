@@ -7,6 +7,7 @@ from pathlib import Path
 
 import jax
 import optax
+from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 
 from boundary_jax import schema
@@ -29,9 +30,10 @@ from boundary_jax.retrieval.client import RetriedTool
 from boundary_jax.retrieval.retriever import CachedRetriever, Retriever
 from boundary_jax.retrieval.sources import open_retriever
 from boundary_jax.rollout.environment import Environment
+from boundary_jax.runs.memory import choose_remat, update_settings
 from boundary_jax.runs.settings import Settings
 from boundary_jax.training.optimizer import adamw, warmup_schedule
-from boundary_jax.training.update import Trainer, UpdateSettings
+from boundary_jax.training.update import Trainer
 from boundary_jax.trajectory import NO_SEARCH, SEARCH
 from boundary_jax.world.folder import world_data, world_model
 
@@ -88,9 +90,8 @@ def make_retriever(retrieval: schema.Retrieval) -> Retriever:
 
 
 def make_spec(model: schema.Model, folder: Path) -> ModelSpec:
-    return ModelSpec(
-        stored_architecture(folder), resolve_dtype(model.dtype), model.remat, model.lora_rank, model.lora_scale
-    )
+    dtype, remat = resolve_dtype(model.dtype), model.remat is not False
+    return ModelSpec(stored_architecture(folder), dtype, remat, model.lora_rank, model.lora_scale)
 
 
 def load_start(spec: ModelSpec, model: Path, mesh: Mesh) -> Weights:
@@ -113,12 +114,6 @@ def make_engine(
     return SglangEngine(servers, snapshots, tokenizer.end_tokens, rollout.concurrency * len(servers))
 
 
-def update_settings(settings: Settings) -> UpdateSettings:
-    batching, rollout = settings.batching, settings.rollout
-    row_tokens = batching.row_tokens or rollout.context_tokens
-    return UpdateSettings(row_tokens, batching.rows_per_device, batching.head_chunk, rollout.temperature)
-
-
 def make_schedule(settings: Settings) -> optax.Schedule:
     questions = settings.data.questions_per_step
     return warmup_schedule(
@@ -130,5 +125,8 @@ def make_trainer(settings: Settings, model: Path) -> Trainer:
     spec, mesh, update = make_spec(settings.model, model), make_mesh(**vars(settings.mesh)), update_settings(settings)
     if settings.model.fused_attention:
         spec = replace(spec, attention=choose_attention(spec.architecture, spec.dtype, update.padded_row_tokens, mesh))
+    if stats := jax.local_devices()[0].memory_stats():  # A CPU states no limit. All hosts must choose alike.
+        limit = float(multihost_utils.process_allgather(float(stats["bytes_limit"])).min())
+        spec = choose_remat(settings, spec, mesh.size, settings.rollout.engine == "jax", limit)
     optimizer = adamw(settings.optimizer, make_schedule(settings))
     return Trainer(spec, load_start(spec, model, mesh), mesh, settings.loss, update, optimizer, settings.seed)

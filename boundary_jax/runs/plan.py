@@ -1,30 +1,22 @@
-"""This module estimates the memory that a config needs on each device, from shapes alone."""
+"""This module says whether a config fits some hardware, and if not, what would help."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import jax
 import jax.numpy as jnp
-from jax.sharding import NamedSharding
 
 from boundary_jax.config import with_overrides
 from boundary_jax.engines.layouts import JAX_ENGINE_SHARE, MEMORY_SHARES
 from boundary_jax.errors import InputError
-from boundary_jax.model import sharding
 from boundary_jax.model.architecture import read_architecture
-from boundary_jax.model.attention import QUERY_BLOCK
 from boundary_jax.model.backbones import KNOWN_CONFIGS
 from boundary_jax.model.decoder import ModelSpec
 from boundary_jax.model.huggingface import declared_architecture, find_model
-from boundary_jax.model.sharding import AnyMesh
-from boundary_jax.model.weights import LAYERS, is_adapter, weight_shapes
-from boundary_jax.runs.assembly import update_settings
+from boundary_jax.model.weights import weight_shapes
+from boundary_jax.runs.memory import choose_remat, process_memory
 from boundary_jax.runs.settings import Settings, resolve
-from boundary_jax.training.update import UpdateSettings
-
-Shapes = Mapping[str, jax.ShapeDtypeStruct]
 
 _WIKI18_INDEX = 21_015_324 * 768 * 2  # This counts bytes, in half precision.
 _FEWEST_ROLLOUTS = 4  # A server's KV cache should hold this many rollouts of full length.
@@ -38,6 +30,16 @@ class Hardware:
     server_tp: int
     trainer_share: float | None = None
     server_share: float | None = None
+
+    @property
+    def training(self) -> int:
+        """The trainer has this many of the devices."""
+        return self.devices // 2 if self.layout == "split" else self.devices
+
+    @property
+    def trainer_limit(self) -> float:
+        usual = JAX_ENGINE_SHARE if self.layout == "jax" else MEMORY_SHARES[self.layout][0]
+        return (self.trainer_share or usual) * self.memory
 
 
 @dataclass(frozen=True)
@@ -53,76 +55,29 @@ class Budget:
         return sum(self.parts.values())
 
 
-def planned_spec(settings: Settings) -> ModelSpec:
-    """Returns the model's spec on an accelerator, where `auto` is bfloat16."""
+def planned_spec(settings: Settings, hardware: Hardware) -> ModelSpec:
+    """Returns the spec that the trainer would choose on that hardware, where `auto` is bfloat16."""
     settings.require("model.name")
     name, model = settings["model.name"], settings.model
     known = KNOWN_CONFIGS.get(name)
     architecture = read_architecture(known) if known else declared_architecture(find_model(name, weights=False))
-    return ModelSpec(architecture, model.dtype.replace("auto", "bfloat16"), model.remat, model.lora_rank)
+    spec = ModelSpec(architecture, model.dtype.replace("auto", "bfloat16"), lora_rank=model.lora_rank)
+    spec = replace(spec, attention="cudnn" if model.fused_attention and spec.dtype == "bfloat16" else "plain")
+    return choose_remat(settings, spec, hardware.training, hardware.layout == "jax", hardware.trainer_limit)
 
 
 def plan(settings: Settings, hardware: Hardware) -> list[Budget]:
-    spec, devices = planned_spec(settings), hardware.devices
-    if hardware.layout == "jax":
-        parts = trainer_memory(settings, spec, devices) | _engine_memory(settings, spec, devices)
-        return [Budget("trainer", parts, (hardware.trainer_share or JAX_ENGINE_SHARE) * hardware.memory)]
-    training = devices // 2 if hardware.layout == "split" else devices
-    serving = devices - training or devices
-    if not training or serving % hardware.server_tp:
-        raise InputError(f"{devices} device(s) cannot hold the {hardware.layout} layout with servers of that size")
-    trainer_share, server_share = MEMORY_SHARES[hardware.layout]
-    trainer_limit = (hardware.trainer_share or trainer_share) * hardware.memory
-    server_limit = (hardware.server_share or server_share) * hardware.memory
-    return [
-        Budget("trainer", trainer_memory(settings, spec, training), trainer_limit),
-        Budget("server", _server_memory(settings, spec, hardware.server_tp, serving), server_limit),
-    ]
-
-
-def trainer_memory(settings: Settings, spec: ModelSpec, devices: int) -> dict[str, float]:
-    mesh, shapes = sharding.abstract_mesh(devices, **vars(settings.mesh)), weight_shapes(spec)
-    half = jnp.dtype(spec.dtype).itemsize
-    adapters = {name: like for name, like in shapes.items() if is_adapter(name)}
-    everything, trained = (_per_device(part, mesh, sharding.weight_sharding) for part in (shapes, adapters or shapes))
-    needs_reference = (settings.loss.kl or settings.loss.dpo_beta) and not adapters
-    return {
-        "weights": 4 * trained + half * (everything - trained),
-        "gradients": 2 * 4 * trained,  # These are the sum so far, and one micro-batch's.
-        "optimiser": 2 * 4 * trained,
-        "reference": half * everything if needs_reference else 0,
-        "activations": _activations(spec, shapes, mesh, update_settings(settings)),
-    }
-
-
-def _per_device(shapes: Shapes, mesh: AnyMesh, rule: Callable[[AnyMesh, str, tuple[int, ...]], NamedSharding]) -> int:
-    """Returns how many of these parameters one device holds."""
-    return sum(math.prod(rule(mesh, name, like.shape).shard_shape(like.shape)) for name, like in shapes.items())
-
-
-def _activations(spec: ModelSpec, shapes: Shapes, mesh: AnyMesh, settings: UpdateSettings) -> float:
-    """Estimates bytes by counting float32 arrays that are live at once. tests/test_plan.py checks it against XLA."""
-    shape, length, tensor = spec.architecture, settings.padded_row_tokens, mesh.shape["tensor"]
-    tokens, heads = length * settings.rows_per_device, shape.heads * shape.head_size
-    projections = heads + 2 * shape.kv_heads * shape.head_size + 2 * shape.width + 2 * shape.mlp_width
-    kept = shape.layers * tokens * (shape.width + (0 if spec.remat else projections)) / tensor
-    one_layer = tokens * (6 * shape.mlp_width / tensor + 12 * max(shape.width, heads))
-    scores = 6 * tokens * QUERY_BLOCK * shape.heads
-    gathered = 3 * sum(like.size for name, like in shapes.items() if name.startswith(LAYERS)) / shape.layers / tensor
-    logits = 4 * settings.head_chunk * settings.rows_per_device * shape.vocab_size / tensor
-    head = (1 if spec.lora_rank else 3) * shape.vocab_size * shape.width / tensor / mesh.shape["fsdp"]
-    return 4 * (kept + one_layer + scores + gathered + logits + head)
-
-
-def _engine_memory(settings: Settings, spec: ModelSpec, devices: int) -> dict[str, float]:
-    shape, mesh = spec.architecture, sharding.abstract_engine_mesh(devices, spec.architecture.kv_heads)
-    pool = (settings.rollout.concurrency * settings.rollout.context_tokens, shape.kv_heads, shape.head_size)
-    entries = 2 * shape.layers * math.prod(sharding.pool_sharding(mesh, pool).shard_shape(pool))
-    weights = _per_device(weight_shapes(ModelSpec(shape)), mesh, sharding.engine_sharding)
-    return {
-        "engine's weights": jnp.dtype(spec.dtype).itemsize * weights,
-        "engine's cache": jnp.dtype(settings.rollout.cache_dtype).itemsize * entries,
-    }
+    serving, with_engine = hardware.devices - hardware.training or hardware.devices, hardware.layout == "jax"
+    if not (with_engine or (hardware.training and serving % hardware.server_tp == 0)):
+        raise InputError(
+            f"{hardware.devices} device(s) cannot hold the {hardware.layout} layout with servers of that size"
+        )
+    spec = planned_spec(settings, hardware)
+    trainer = Budget("trainer", process_memory(settings, spec, hardware.training, with_engine), hardware.trainer_limit)
+    if with_engine:
+        return [trainer]
+    server_limit = (hardware.server_share or MEMORY_SHARES[hardware.layout][1]) * hardware.memory
+    return [trainer, Budget("server", _server_memory(settings, spec, hardware.server_tp, serving), server_limit)]
 
 
 def _server_memory(settings: Settings, spec: ModelSpec, tp: int, gpus: int) -> dict[str, float]:

@@ -39,6 +39,11 @@ class Example:
     def loss_tokens(self) -> int:
         return len(self.sampler_logprobs)
 
+    @property
+    def is_flat(self) -> bool:
+        """A rollout with no advantage has only its KL and entropy terms, which need no old policy."""
+        return bool(self.rl_weight) and not np.any(self.advantage)
+
 
 def example_of(prompt: Tokens, spans: Sequence[Span], sampled: bool = True) -> Example:
     tokens, loss_mask, logprobs = list(prompt), [False] * len(prompt), list[float]()
@@ -116,6 +121,8 @@ def fill_rows(examples: Sequence[Example], row_tokens: int, spread_over: int | N
     """Returns the examples of each row. Neighbours that are mostly alike are bundled, and large bundles go in first.
 
     With `spread_over`, the rows up to the next multiple of it, which would be computed anyway, are filled evenly.
+    Flat examples go last, so that whole micro-batches of them need no pass of the old policy, and with any of those
+    only the last micro-batch is spread.
     """
     ordered = sorted(examples, key=_sort_key)
     common = _common_prefix(ordered[0], ordered[-1])  # Every row holds this prefix once.
@@ -139,16 +146,24 @@ def fill_rows(examples: Sequence[Example], row_tokens: int, spread_over: int | N
         if not (alike and merge(single, bundles[-1], shared)):
             bundles.append(single)
 
+    flat = [all(example.is_flat for example in bundle.examples) for bundle in bundles]
+    bundles = [bundles[n] for n in sorted(range(len(bundles)), key=lambda n: (flat[n], -bundles[n].tokens))]
+
     def arrange(ready: int) -> list[_Bundle]:
         """Puts each bundle into the emptiest of `ready` rows or, if that is 0, into the first row that has room."""
         rows: list[_Bundle] = []
-        for bundle in sorted(bundles, key=lambda bundle: -bundle.tokens):
+        for bundle in bundles:
             candidates = sorted(rows, key=lambda row: row.tokens) if ready else rows
             if len(rows) < ready or not any(merge(bundle, row, common) for row in candidates):
                 rows.append(replace(bundle, examples=list(bundle.examples)))
         return rows
 
     rows = arrange(0)
+    if spread_over and any(flat) and (whole := (len(rows) - 1) // spread_over * spread_over):
+        last = [example for row in rows[whole:] for example in row.examples]
+        if len(spread := fill_rows(last, row_tokens)) <= spread_over:
+            spread = fill_rows(last, row_tokens, spread_over)
+        return [row.examples for row in rows[:whole]] + spread
     if spread_over:
         computed = math.ceil(len(rows) / spread_over) * spread_over
         rows = even if len(even := arrange(computed)) <= computed else rows

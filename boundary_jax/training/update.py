@@ -82,6 +82,19 @@ def update_programs(
     )
 
 
+def micro_batches(examples: Sequence[Example], settings: UpdateSettings, devices: int) -> list[Rows]:
+    batches = pack(examples, settings.padded_row_tokens, settings.rows_per_device * devices, devices)
+    for share in _SHORT_SHARES if settings.row_tokens >= _WORTH_MORE_SHAPES else ():
+        chunks = math.ceil(share * settings.row_tokens / settings.head_chunk)
+        batches = [shortened(rows, chunks * settings.head_chunk) for rows in batches]
+    return batches
+
+
+def needs_old_policy(rows: Rows) -> bool:
+    """The probability ratio only multiplies advantages, so rows of flat rollouts have the same gradient without it."""
+    return bool(rows.terms.advantage.any() or not rows.terms.rl_weight.any())
+
+
 class Trainer:
     def __init__(
         self,
@@ -112,7 +125,10 @@ class Trainer:
         """Makes one update per mini-batch. An update that is not finite changes nothing, and is counted."""
         packed = [self.pack(examples) for examples in minibatches]
         # Only later mini-batches need a pass for the old policy: the first one runs on it.
-        olds = [None, *([self.logprobs(rows) for rows in batches] for batches in packed[1:])]
+        olds = [
+            [self.logprobs(rows) if number and needs_old_policy(rows) else None for rows in batches]
+            for number, batches in enumerate(packed)
+        ]
         totals: dict[str, float] = defaultdict(float)
         for batches, old in zip(packed, olds, strict=True):
             gradient, sums = self.gradient(batches, old)
@@ -130,11 +146,7 @@ class Trainer:
 
     def pack(self, examples: Sequence[Example]) -> list[Rows]:
         """Returns a mini-batch's micro-batches. AEPO's advantages take their entropies from the present weights."""
-        devices = row_devices(self._mesh)
-        batches = pack(examples, self._settings.padded_row_tokens, self._settings.rows_per_device * devices, devices)
-        for share in _SHORT_SHARES if self._settings.row_tokens >= _WORTH_MORE_SHAPES else ():
-            chunks = math.ceil(share * self._settings.row_tokens / self._settings.head_chunk)
-            batches = [shortened(rows, chunks * self._settings.head_chunk) for rows in batches]
+        batches = micro_batches(examples, self._settings, row_devices(self._mesh))
         if self._loss.entropy_advantage:
             entropies = [self._forward(self._spec, self.weights, rows)[1] for rows in batches]
             batches = weigh_by_entropy(batches, to_host(entropies), self._loss.entropy_advantage)
@@ -144,19 +156,19 @@ class Trainer:
         return self._forward(self._spec, self.weights, rows)[0]
 
     def gradient(
-        self, batches: Sequence[Rows], old: Sequence[PerTerm] | None = None
+        self, batches: Sequence[Rows], old: Sequence[PerTerm | None] | None = None
     ) -> tuple[Weights, dict[str, float]]:
-        """Returns a mini-batch's gradient and metric sums. Without `old`, the old policy is the current one."""
+        """Returns a mini-batch's gradient and metric sums. Where `old` has none, the old policy is the current one."""
         if self._loss.dpo_beta:
             paired = {index: rows for index, rows in enumerate(batches) if rows.terms.supervised_weight.any()}
             log_ratios = {n: self.logprobs(rows) - self._reference_logprobs(rows) for n, rows in paired.items()}
             batches, preference_loss = weigh_pairs(batches, to_host(log_ratios), self._loss.dpo_beta)
         gradient, sums = self._zeros(self.state.trainable), []
-        for index, rows in enumerate(batches):
+        for rows, old_logprobs in zip(batches, old or [None] * len(batches), strict=True):
             on_device = to_devices(rows, row_sharding(self._mesh))
             unused = on_device.terms.advantage  # It stands in, unread, for log-probs that are not needed.
             reference = self._reference_logprobs(rows) if self._loss.kl else unused
-            fixed = (old[index] if old else unused, old is None, reference)
+            fixed = (unused if old_logprobs is None else old_logprobs, old_logprobs is None, reference)
             gradient, part = self._accumulate(gradient, self.state.trainable, self._frozen, on_device, *fixed)
             sums.append(part)
         sums = jax.device_get(sums)
@@ -170,7 +182,7 @@ class Trainer:
         return self._forward(without_lora(self._spec), self._reference, rows)[0]
 
     def _forward(self, spec: ModelSpec, weights: Weights, rows: Rows) -> tuple[PerTerm, PerTerm]:
-        return _compiled_forward(spec, self._settings, weights, to_devices(rows, row_sharding(self._mesh)))
+        return compiled_forward(spec, self._settings, weights, to_devices(rows, row_sharding(self._mesh)))
 
 
 def _logprobs_and_entropy(
@@ -187,4 +199,4 @@ def _logprobs_and_entropy(
     return both[..., 0], both[..., 1]
 
 
-_compiled_forward = jax.jit(_logprobs_and_entropy, static_argnums=(0, 1))
+compiled_forward = jax.jit(_logprobs_and_entropy, static_argnums=(0, 1))

@@ -1,0 +1,25 @@
+#!/usr/bin/env bash
+# usage: benchmarks/gpu_compile.sh --output=OUT.json [--presets=A,B]
+#
+# Compiles each preset's update and decode step with XLA's GPU compiler, which needs no GPU. It installs that (715 MB)
+# in $GPU_COMPILER_VENV, by default .venvs/gpu-compiler. Like JAX on CUDA it needs Python 3.12 or later, in $PYTHON.
+set -euo pipefail
+# shellcheck source=launch/common.sh
+source "$(dirname "$0")/../launch/common.sh"
+show_help "$@"
+root=${launch%/*}
+venv=${GPU_COMPILER_VENV:-$root/.venvs/gpu-compiler}
+
+if [ ! -f "$venv/installed" ]; then
+  python=${PYTHON:-$(command -v python3.14 python3.13 python3.12 python3 | head -n 1 || true)}
+  "$python" -c 'import sys; sys.exit(sys.version_info < (3, 12))' || fail "set PYTHON to Python 3.12 or later"
+  "$python" -m venv "$venv"
+  "$venv/bin/python" -m pip install --quiet --no-compile --editable "$root" \
+    jax{,-cuda13-pjrt,-cuda13-plugin}==0.11.2 nvidia-cuda-nvcc nvidia-nvvm
+  touch "$venv/installed"
+fi
+cuda=$(echo "$venv"/lib/python*/site-packages/nvidia/cu13)
+export PATH=$cuda/bin:$PATH JAX_PLATFORMS=cpu JAX_SKIP_CUDA_CONSTRAINTS_CHECK=1
+# Triton's matmuls are tuned on a device, so here every matmul goes to cuBLAS.
+export XLA_FLAGS="${XLA_FLAGS:-} --xla_gpu_cuda_data_dir=$cuda --xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false"
+exec "$venv/bin/python" "$root/benchmarks/gpu_compile.py" "$@"
