@@ -5,5 +5,5 @@ from setuptools import find_packages, setup
 setup(
     packages=[*find_packages(include=["boundary_jax*"]), "boundary_jax.configs"],
     package_dir={"boundary_jax": "boundary_jax", "boundary_jax.configs": "configs"},
-    package_data={"boundary_jax.analysis": ["page/*"]},
+    package_data={"boundary_jax.analysis.report": ["page/*", "page/*/*"]},
 )

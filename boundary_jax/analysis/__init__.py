@@ -1,1 +1,1 @@
-"""Run folders as DataFrames, plots and a report. It imports no JAX. The notebooks are thin layers over this."""
+"""This package turns run folders into DataFrames, plots and a report, without JAX. The notebooks build on it."""

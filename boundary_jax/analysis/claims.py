@@ -1,4 +1,4 @@
-"""What each paper reports, as differences between two configs that a sweep can test."""
+"""This module states what each paper reports as differences between two configs that a sweep can test."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -7,7 +7,7 @@ import pandas as pd
 
 from boundary_jax.analysis.intervals import Interval, over_seeds
 
-# The papers' sensitivity sweeps: a config, a field, and the values beside its default.
+# Each of the papers' sensitivity sweeps has a config, a field, and the values beside its default.
 SENSITIVITY = (
     ("bapo", "method.alpha", (0.0, 0.2)),
     ("bapo", "method.redraws", (0, 4)),
@@ -71,7 +71,7 @@ CLAIMS = {
 
 
 def verdict(claim: Claim, difference: Interval) -> str:
-    """Not reproduced means that the interval rules out any effect that is more than negligible."""
+    """A claim is not reproduced if the interval rules out any effect that is more than negligible."""
     effect = claim.direction * difference.mean + claim.slack
     negligible = _NEGLIGIBLE_SEARCHES if claim.metric == "searches" else _NEGLIGIBLE_POINTS
     if effect - difference.margin > 0:
@@ -80,7 +80,7 @@ def verdict(claim: Claim, difference: Interval) -> str:
 
 
 def judge(scores: pd.DataFrame) -> Iterator[tuple[str, Claim, Interval, str]]:
-    """The claims whose two configs are in `scores`, which is indexed by config and seed. Seeds are paired."""
+    """It tests each claim whose configs are both in `scores`, which is indexed by config and seed, pairing seeds."""
     for paper, claims in CLAIMS.items():
         for claim in claims:
             if claim.config in scores.index and claim.other in scores.index:

@@ -1,4 +1,4 @@
-"""A sweep's runs side by side, as Markdown."""
+"""This module compares a sweep's runs, in Markdown."""
 
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -10,7 +10,7 @@ from boundary_jax.analysis.claims import judge
 from boundary_jax.analysis.intervals import over_seeds
 from boundary_jax.run_folder import RunFolder
 
-Runs = Mapping[tuple[str, int], RunFolder]  # By config and seed.
+Runs = Mapping[tuple[str, int], RunFolder]  # The key is the config and the seed.
 
 _OVERALL = ("accuracy", "reliability", "abstains", "searches")
 _DETAILS = (
@@ -50,7 +50,7 @@ def by_class(scores: pd.DataFrame) -> str:
 
 
 def label_tables(runs: Runs) -> str:
-    """How often each method's labels were right, and which classes got each label."""
+    """The tables give the accuracy of each method's labels, and their confusion matrix with the true classes."""
     matches, confusion = [], []
     for name in dict.fromkeys(name for name, _ in runs if name in _LABELLERS):
         visits = pd.concat(truth.labels(run).assign(seed=seed) for (n, seed), run in runs.items() if n == name)
@@ -75,7 +75,7 @@ def claim_table(scores: pd.DataFrame) -> str:
 
 
 def examples(runs: Runs) -> str:
-    """For the first seed, what each config does with the first test question of three kinds."""
+    """The text shows what each config does with the first test question of three kinds, for the first seed."""
     first_seed = min(seed for _, seed in runs)
     tests = {name: truth.tested(run) for (name, seed), run in runs.items() if seed == first_seed}
     any_test, lines = next(iter(tests.values())), []

@@ -1,4 +1,4 @@
-"""The known ways in which a run goes wrong, read off its metrics."""
+"""This module reads the known ways in which a run goes wrong off its metrics."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -7,9 +7,9 @@ import pandas as pd
 
 from boundary_jax.analysis.runs import validations
 
-_FEWEST_STEPS = 3
+FEWEST_STEPS = 3
 _WINDOW_SHARE = 0.1
-_NOISE = 3  # Standard errors.
+_NOISE = 3  # A change must exceed this many standard errors.
 _EARLY_LOSS = 0.15
 
 
@@ -19,12 +19,17 @@ class Finding(NamedTuple):
     advice: str
 
 
+def can_diagnose(metrics: pd.DataFrame) -> bool:
+    """The checks need a few steps of the policy's own rollouts, and find nothing without them."""
+    return metrics.reward.count() >= FEWEST_STEPS
+
+
 def diagnose(metrics: pd.DataFrame) -> Iterator[Finding]:
-    """Compares means over a tenth of the steps: the latest with the best. `metrics` is `Run.metrics`."""
-    steps = metrics.dropna(subset="reward")
-    if len(steps) < _FEWEST_STEPS:
+    """The checks compare the latest mean over a tenth of the steps with the best. `metrics` is `Run.metrics`."""
+    if not can_diagnose(metrics):
         return
-    window = max(_FEWEST_STEPS, round(_WINDOW_SHARE * len(steps)))
+    steps = metrics.dropna(subset="reward")
+    window = max(FEWEST_STEPS, round(_WINDOW_SHARE * len(steps)))
     means = steps.rolling(window, min_periods=1).mean().iloc[window - 1 :]
     now, best = means.iloc[-1], means.loc[means.em.idxmax()]
     # Steps differ mostly by their questions, so neighbouring steps show the noise.

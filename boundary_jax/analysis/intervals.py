@@ -1,4 +1,4 @@
-"""Means over seeds, with Student's t intervals."""
+"""This module takes means over seeds, with Student's t intervals."""
 
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ from scipy import stats
 
 class Interval(NamedTuple):
     mean: float
-    margin: float  # Half the width of the 95% interval. NaN for a single seed.
+    margin: float  # This is half the width of the 95% interval, or NaN for a single seed.
 
     def text(self, metric: str = "", sign: str = "") -> str:
         digits = 2 if metric.endswith("searches") and not metric.startswith("accuracy") else 1

@@ -1,4 +1,4 @@
-"""Labels for the runs or results that are shown side by side."""
+"""This module names the runs or results that are shown side by side."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,7 +7,7 @@ from boundary_jax.errors import InputError
 
 
 def short_names(paths: Sequence[str | Path]) -> list[str]:
-    """The parts in which the paths differ: `bapo` and `grpo` for runs/bapo/test.json and runs/grpo/test.json."""
+    """Names are the parts in which paths differ, as `bapo` and `grpo` for runs/bapo/a.json and runs/grpo/a.json."""
     parts = [list(Path(str(path).removesuffix(".json")).expanduser().resolve().parts) for path in paths]
     if len(set(map(tuple, parts))) < len(parts):
         raise InputError("the same path is given twice")

@@ -1,4 +1,4 @@
-"""Figures of runs. Each function returns a Matplotlib figure, and needs no display."""
+"""Each function here returns a Matplotlib figure of runs, and needs no display."""
 
 from collections.abc import Mapping, Sequence
 
@@ -8,19 +8,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from boundary_jax.analysis.curves import DYNAMICS, reward_terms, right_histograms, smooth, step_seconds
 from boundary_jax.analysis.runs import Run, final_scores
 
-DYNAMICS = {
-    "em": "Accuracy (EM)",
-    "idk_rate": "IDK rate",
-    "tool_calls": "Searches per rollout",
-    "no_search_share": "Rollouts with no search",
-    "well_formed": "Well formed",
-    "response_tokens": "Response length, in tokens",
-}
-_WIDTHS, _HEIGHT = {1: 6.2, 2: 6.2, 3: 11.5}, 2.5  # Inches, by the number of columns.
+_WIDTHS, _HEIGHT = {1: 6.2, 2: 6.2, 3: 11.5}, 2.5  # These are inches, and the width depends on the columns.
 _SWITCH = "stage 2 starts"
-_POINTS = 15  # A curve is smoothed to about this many independent points.
 
 
 def _panels(count: int) -> tuple[Figure, list[Axes]]:
@@ -54,10 +46,6 @@ def _legend(figure: Figure, panels: Sequence[Axes]) -> None:
         figure.legend(handles, labels, loc="outside lower center", ncols=5, frameon=False, fontsize=8, columnspacing=1)
 
 
-def _smooth(values: pd.DataFrame) -> pd.DataFrame:
-    return values.rolling(max(1, len(values) // _POINTS) | 1, center=True, min_periods=1).mean()
-
-
 def _mark_switch(panel: Axes, run: Run, colour: str = "0.3") -> None:
     if run.switch_step is not None:
         panel.axvline(run.switch_step - 0.5, color=colour, linestyle=":", linewidth=1.2)
@@ -70,7 +58,7 @@ def dynamics(runs: Sequence[Run], metrics: Mapping[str, str] = DYNAMICS) -> Figu
     for number, run in enumerate(runs):
         for panel, metric in zip(panels, metrics, strict=True):
             sampled, greedy = (run.metrics.get(name, pd.Series()).dropna() for name in (metric, f"eval/{metric}"))
-            panel.plot(_smooth(sampled), color=f"C{number}", linewidth=1.4, label=_plain(run.name))
+            panel.plot(smooth(sampled, run.switch_step), color=f"C{number}", linewidth=1.4, label=_plain(run.name))
             panel.plot(greedy, "o", color=f"C{number}", markersize=3.5 if len(greedy) < 40 else 1.5, mfc="white")
             _mark_switch(panel, run, f"C{number}" if len(runs) > 1 else "0.3")
     for panel, title in zip(panels, metrics.values(), strict=True):
@@ -80,14 +68,13 @@ def dynamics(runs: Sequence[Run], metrics: Mapping[str, str] = DYNAMICS) -> Figu
 
 
 def reward_parts(run: Run) -> Figure:
-    """The mean reward, and the parts that it is the sum of."""
-    parts = run.metrics.filter(regex="^part/").rename(columns=lambda name: name.removeprefix("part/")).fillna(0)
-    reward = run.metrics.reward.dropna()
-    figure, panels = _panels(2)
-    panels[0].plot(_smooth(reward), color="k", label="reward")
-    panels[0].plot(_smooth((reward - parts.sum(axis=1)).dropna()), color="C0", linewidth=1, label="correctness")
-    for number, name in enumerate(parts, start=1):
-        panels[1].plot(_smooth(parts[name][reward.index]), color=f"C{number}", label=_plain(name.replace("_", " ")))
+    """The figure shows the mean reward, and the parts that it is the sum of."""
+    terms, (figure, panels) = reward_terms(run), _panels(2)
+    parts = terms.iloc[:, 2:]
+    panels[0].plot(smooth(terms.iloc[:, 0], run.switch_step), color="k", label="reward")
+    panels[0].plot(smooth(terms.iloc[:, 1], run.switch_step), color="C0", linewidth=1, label="correctness")
+    for number, (name, values) in enumerate(parts.items(), start=1):
+        panels[1].plot(smooth(values, run.switch_step), color=f"C{number}", label=_plain(name))
     for panel, title in zip(panels, ("Reward", "Bonuses and penalties" + ": none" * parts.empty), strict=True):
         _mark_switch(panel, run)
         _label(panel, title)
@@ -96,9 +83,9 @@ def reward_parts(run: Run) -> Figure:
 
 
 def boundary(run: Run) -> Figure:
-    """Labels over time, and how questions move between them."""
+    """The figure shows the labels over time, and how questions move between them."""
     figure, (over_time, moving) = _panels(2)
-    shares, moves = _smooth(run.label_shares()), run.label_moves()
+    shares, moves = run.label_shares().apply(smooth, args=(run.switch_step,)), run.label_moves()
     if len(shares):
         over_time.stackplot(shares.index, shares.T, labels=list(map(_plain, shares)), alpha=0.8)
     over_time.margins(0)
@@ -122,25 +109,21 @@ def boundary(run: Run) -> Figure:
 
 
 def correct_histogram(run: Run) -> Figure:
-    """AKBE's analysis: questions by how many of their rollouts were right, in the first and last quarter of the run."""
-    visits, (figure, panels) = run.visits, _panels(2)
-    quarter = (visits.step - 1) * 4 // max(1, visits.step.max())
-    columns = {"right": "Right rollouts with search", "right_without_search": "Right rollouts without search"}
-    for panel, (column, title) in zip(panels, columns.items(), strict=True):
-        for offset, (name, part) in {-0.2: ("first", quarter.min()), 0.2: ("last", quarter.max())}.items():
-            shares = visits[column][quarter == part].value_counts(normalize=True)
-            panel.bar(shares.index + offset, shares, 0.4, label=f"{name} quarter of the steps")
-        panel.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-        _label(panel, title, "in a group", "share of questions")
-    if not run.metrics.filter(like="no_search/").size:
-        panels[1].clear()
-        panels[1].axis("off")
+    """The figure shows questions by how many of their rollouts were right, in the run's first and last quarter."""
+    histograms = right_histograms(run)
+    figure, panels = _panels(max(1, len(histograms)))
+    for panel, (title, shares) in zip(panels, histograms.items(), strict=False):
+        places = np.arange(len(shares))
+        for offset, (name, heights) in zip((-0.2, 0.2), shares.items(), strict=False):
+            panel.bar(places + offset, heights, 0.4, label=name)
+        panel.set_xticks(places, shares.index, rotation=45)
+        _label(panel, title, "right rollouts in a group", "share of questions")
     _legend(figure, panels)
     return figure
 
 
 def trade_off(runs: Sequence[Run]) -> Figure:
-    """Each run's validations as a path that ends in a large dot. Up and to the left is better."""
+    """Each run's validations form a path that ends in a large dot. Up and to the left is better."""
     figure, panels = _panels(2)
     last = final_scores(runs)
     for panel, (metric, title) in zip(panels, {"em": "Accuracy", "reliability": "Reliability"}.items(), strict=True):
@@ -154,14 +137,8 @@ def trade_off(runs: Sequence[Run]) -> Figure:
     return figure
 
 
-def step_seconds(runs: Sequence[Run]) -> pd.DataFrame:
-    """The mean over steps, by phase. The first step compiles, and is left out if there are others."""
-    phases = {run.name: run.metrics.filter(like="seconds/").iloc[min(2, len(run.metrics) - 1) :] for run in runs}
-    table = pd.DataFrame({name: seconds.fillna(0).mean() for name, seconds in phases.items()}).T.fillna(0)
-    return table.rename(columns=lambda name: name.removeprefix("seconds/"))
-
-
 def step_time(runs: Sequence[Run]) -> Figure:
+    """The figure shows each run's mean seconds a step, by phase."""
     seconds, (figure, (panel,)) = step_seconds(runs), _panels(1)
     figure.set_figheight(1.3 + 0.3 * len(runs))
     for phase, ends in seconds.cumsum(axis=1).items():

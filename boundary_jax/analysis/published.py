@@ -1,11 +1,11 @@
-"""The figures that the papers report, and how they were measured."""
+"""This module holds the figures that the papers report, and how they were measured."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from boundary_jax.configs.base import MULTI_HOP, SINGLE_HOP
 
-# The benchmarks' full test sets, as `data.benchmarks` names them.
+# These are the sizes of the full test sets, under their names in `data.benchmarks`.
 FULL_SIZES = {
     "nq": 3610, "triviaqa": 11313, "popqa": 14267,
     "hotpotqa": 7405, "2wikimultihopqa": 12576, "musique": 2417, "bamboogle": 125,
@@ -14,7 +14,7 @@ _3B, _7B = "Qwen/Qwen2.5-3B-Instruct", "Qwen/Qwen2.5-7B-Instruct"
 
 
 class Line(NamedTuple):
-    """A line of a paper's table. Shares are in percent, and EM is that of `rewards.official`."""
+    """This is a line of a paper's table. Rates are in percent, and EM is that of `rewards.official`."""
 
     backbone: str
     benchmarks: Sequence[str]  # Several are averaged.
@@ -25,7 +25,7 @@ class Line(NamedTuple):
 
 class Paper(NamedTuple):
     lines: Sequence[Line]
-    by_questions: bool  # Whether an average weighs each benchmark by its size.
+    by_questions: bool  # If it is true, an average weighs each benchmark by its size.
     sizes: Mapping[str, int] = FULL_SIZES
 
 

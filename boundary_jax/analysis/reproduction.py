@@ -1,4 +1,4 @@
-"""A paper's table beside ours, with every reason why a cell cannot be compared, and the papers' own analyses."""
+"""This module sets a paper's table and analyses beside ours, with every reason why a cell cannot be compared."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -6,14 +6,14 @@ from pathlib import Path
 from statistics import fmean
 
 from boundary_jax import wiki18
-from boundary_jax.analysis.plots import step_seconds
+from boundary_jax.analysis.curves import step_seconds
 from boundary_jax.analysis.published import PAPERS, Line, Paper
 from boundary_jax.analysis.runs import Run
 from boundary_jax.analysis.tables import Cell, Table, render
 from boundary_jax.config import EXPORTED_FIELDS, leaves, load_config, pinned, restore_config
 from boundary_jax.evaluation.results import Result, Row, estimates, official_values, paired, row_counts
 
-# What must be the preset's for a figure to be the paper's experiment. Prompts differ between its two runs.
+# These must be the preset's for a figure to be the paper's experiment. Prompts differ between its two runs.
 _SETTINGS = (
     "data.train",
     "data.questions_per_step",

@@ -1,4 +1,4 @@
-"""A sweep's plots."""
+"""These functions draw a sweep's plots."""
 
 import pandas as pd
 from matplotlib.figure import Figure
@@ -13,7 +13,7 @@ _SMOOTHING = 5
 
 
 def training_curves(runs: Runs) -> Figure:
-    """Of the sampled training batches. A large sweep shows the papers' methods and GRPO."""
+    """The curves are of the sampled training batches. A large sweep shows the papers' methods and GRPO."""
     names = list(dict.fromkeys(name for name, _ in runs))
     figure = Figure(figsize=(11, 3.2), layout="constrained")
     panels = figure.subplots(1, len(_CURVES))
@@ -33,7 +33,7 @@ def training_curves(runs: Runs) -> Figure:
 
 
 def overview(scores: pd.DataFrame) -> Figure:
-    """Every config's test scores: a dot for each seed, and a bar for the mean."""
+    """The figure shows every config's test scores, with a dot for each seed and a bar for the mean."""
     names = list(scores.index.unique("config"))
     figure = Figure(figsize=(11, 1 + 0.2 * len(names)), layout="constrained")
     for panel, metric in zip(figure.subplots(1, 3, sharey=True), ("accuracy", "reliability", "searches"), strict=True):
@@ -46,6 +46,7 @@ def overview(scores: pd.DataFrame) -> Figure:
 
 
 def sensitivity(runs: Runs, scores: pd.DataFrame) -> Figure:
+    """The figure shows the test scores against each hyperparameter that the papers vary."""
     metrics = ("accuracy", "reliability", "searches")
     figure = Figure(figsize=(11, 6), layout="constrained")
     grid = figure.subplots(len(metrics), len(SENSITIVITY), sharex="col", sharey="row")

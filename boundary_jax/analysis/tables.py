@@ -1,4 +1,4 @@
-"""Evaluations as tables. Whatever a cell holds stays text in each format."""
+"""This module lays out evaluations as tables. Whatever a cell holds stays text in each format."""
 
 import csv
 import io
@@ -32,7 +32,7 @@ class Table(NamedTuple):
 
 
 def printable(text: str) -> str:
-    """On one line, and unable to drive a terminal."""
+    """The result is on one line, and cannot drive a terminal."""
     return _CONTROL.sub("", " ".join(text.split()))
 
 
@@ -75,7 +75,7 @@ def _csv(table: Table) -> str:
 
 
 def metric_table(results: Mapping[str, Result], metrics: Sequence[str] = ()) -> Table:
-    """A row for each input and metric. Later results also show their paired difference from the first."""
+    """The table has a row for each input and metric. Later results also get their paired difference from the first."""
     parts = {name: by_input(result.rows) for name, result in results.items()}
     (first, baseline), *others = parts.items()
     rows, known = list[list[Cell]](), set[str]()

@@ -1,4 +1,4 @@
-"""A run on a generated world, held against what is true of each question."""
+"""This module compares a run on a generated world with what is true of each question."""
 
 import pandas as pd
 
@@ -6,7 +6,7 @@ from boundary_jax.analysis.runs import Run
 from boundary_jax.run_folder import RunFolder
 
 CLASSES = ("memorised", "misleading", "corpus", "nowhere")
-# The true classes for which each label is the right one. BAPO's label is implied by its bonus.
+# Each label is the right one for these true classes. BAPO's label is implied by its bonus.
 MEANINGS = {
     "solved": ("memorised", "misleading", "corpus"),
     "unsolved": ("nowhere",),
@@ -26,15 +26,15 @@ def _with_truth(table: pd.DataFrame, run: RunFolder, split: str) -> pd.DataFrame
 
 
 def tested(run: RunFolder) -> pd.DataFrame:
-    """The final policy's greedy rollouts on the test questions, with each one's `true_class` and `fewest_searches`."""
+    """The table holds the final policy's greedy test rollouts, each with its `true_class` and `fewest_searches`."""
     return _with_truth(Run(run.path).rollouts(run.last_step(), "test"), run, "test")
 
 
 def scores(run: RunFolder) -> dict[str, float]:
-    """Shares are percentages. One that has no rollouts to be a share of is NaN."""
+    """The result holds the test scores, with rates in percent. A rate over no rollouts is NaN."""
     test, logged = tested(run), pd.DataFrame(run.metrics())
     answerable = test[test.true_class != "nowhere"]
-    shares = {
+    rates = {
         "accuracy": test.right.mean(),
         "precision": test.right[~test.abstained].mean(),
         "abstains": test.abstained.mean(),
@@ -53,13 +53,13 @@ def scores(run: RunFolder) -> dict[str, float]:
         "probe rollouts": logged.get("no_search_rollouts", pd.Series()).mean(),
     }
     for kind, part in test.groupby("true_class"):
-        shares |= {f"{kind}/accuracy": part.right.mean(), f"{kind}/abstains": part.abstained.mean()}
+        rates |= {f"{kind}/accuracy": part.right.mean(), f"{kind}/abstains": part.abstained.mean()}
         counts[f"{kind}/searches"] = part.tool_calls.mean()
-    return {name: 100 * share for name, share in shares.items()} | counts
+    return {name: 100 * rate for name, rate in rates.items()} | counts
 
 
 def labels(run: RunFolder) -> pd.DataFrame:
-    """Each visit to a training question: its `step`, `label`, `true_class`, and whether the two `match`."""
+    """The table gives each visit to a training question its `label`, its `true_class`, and whether the two `match`."""
     visits = _with_truth(Run(run.path).visits, run, "train")
     visits["match"] = [kind in MEANINGS[label] for label, kind in zip(visits.label, visits.true_class, strict=True)]
     return visits
