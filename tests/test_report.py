@@ -1,23 +1,44 @@
-"""A run as tables and as a page, which a real browser opens with no network."""
+"""These tests cover a run's tables and what goes into its report. test_report_browser.py opens the page."""
 
+import re
 import shutil
 
 import numpy as np
 import pandas as pd
 import pytest
-from playwright.sync_api import sync_playwright
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
-from boundary_jax.analysis import report
+from boundary_jax.analysis import calibration
+from boundary_jax.analysis.curves import right_histogram, smooth
 from boundary_jax.analysis.diagnosis import diagnose
-from boundary_jax.analysis.runs import Run
+from boundary_jax.analysis.format_rules import broken_rules
+from boundary_jax.analysis.report import write_report
+from boundary_jax.analysis.report.glossary import LABELS
+from boundary_jax.analysis.report.headline import held_out_sets, score_lines
+from boundary_jax.analysis.report.sample import sample_questions
+from boundary_jax.analysis.runs import Run, open_runs
 from boundary_jax.cli.main import run
-from tests import tiny
+from boundary_jax.errors import InputError
+from boundary_jax.protocol import PROTOCOLS
+from boundary_jax.rewards.akbe import Category
+from boundary_jax.rewards.saas import Label
+from boundary_jax.trajectory import Action, Author, Span
+from tests import quick, tiny
 
-MARKUP = '</script><img src=x onerror="document.title=1"><!-- $x^$ {{ 7*7 }}'
+
+@pytest.fixture
+def old(tmp_path):
+    """This is a copy of the previous release's run, which needs no training."""
+    return quick.format_1_copy(tmp_path / "old") / "run"
+
+
+def edit_rows(path, change):
+    tiny.write_jsonl(path, [row | change(row) for row in tiny.read_jsonl(path)])
 
 
 def curves(**ends):
-    """100 noisy steps of a healthy run, which in their second half move to `ends`."""
+    """The table has 100 noisy steps of a healthy run, which in their second half move to `ends`."""
     start = {"reward": 0.5, "em": 0.5, "idk_rate": 0.05, "tool_calls": 2, "no_search_share": 0.1, "well_formed": 0.95}
     columns = {
         name: np.interp(range(100), [50, 80], [value, ends.get(name, value)])
@@ -59,79 +80,144 @@ def test_visits_agree_with_the_rollouts_and_the_metrics(trained):
     assert found.switch_step == 3
 
 
-def test_a_run_that_is_mid_step_or_has_only_begun(trained, tmp_path):
-    live = shutil.copytree(trained, tmp_path / "live", ignore=shutil.ignore_patterns("checkpoints", "start"))
-    lines = (live / "metrics.jsonl").read_text().splitlines(keepends=True)
-    for kept in (2, 1):
-        (live / "metrics.jsonl").write_text("".join(lines[:kept]) + '{"step": ')
-        assert run(["report", str(live), f"--output={tmp_path / 'page.html'}"]) == 0
-        assert f"of the {10 * (kept - 1)} saved groups" in (tmp_path / "page.html").read_text()
+def test_smoothing_stays_within_a_stage():
+    penalty = pd.Series([0.0] * 30 + [-3.0, 0.0, -3.0] * 5, index=range(1, 46))  # The window is 3 steps.
+    assert smooth(penalty, 31).loc[29:32].tolist() == pytest.approx([0, 0, -1.5, -2])
+    assert smooth(penalty, None).loc[29:32].tolist() == pytest.approx([0, -1, -1, -2])
+
+
+def test_a_histogram_counts_groups_of_one_size_and_takes_shares_of_others():
+    steps = pd.Series([1, 1, 1, 1, 4, 4, 4])
+    mixed = right_histogram(steps, pd.Series([2, 2, 0, 8, 1, 3, 0]), pd.Series([2, 4, 2, 8, 4, 4, 0]))
+    assert mixed.index.tolist() == ["none", "under half", "half", "over half", "all"]
+    assert mixed.to_numpy().T.tolist() == [[0.25, 0, 0.25, 0, 0.5], [0, 0.5, 0, 0.5, 0]]
+    equal = right_histogram(steps[:4], pd.Series([2, 2, 0, 2]), pd.Series([2] * 4))
+    assert equal.to_dict() == {"all steps": {"0 of 2": 0.25, "1 of 2": 0, "2 of 2": 0.75}}
+
+
+def test_calibration_by_hand():
+    curve = calibration.calibration_curve([0.1, 0.3, 0.5, 0.9, 1.0], [False, True, False, True, True], bins=2)
+    np.testing.assert_allclose(curve[["confidence", "accuracy", "count"]], [[0.2, 0.5, 2], [0.8, 2 / 3, 3]])
+    assert calibration.expected_calibration_error(curve) == pytest.approx((2 * 0.3 + 3 * (0.8 - 2 / 3)) / 5)
+
+
+def test_risk_and_coverage_by_hand_with_a_tie():
+    curve = calibration.risk_coverage_curve([0.5, 0.9, 0.2, 0.5], [True, True, False, False])
+    expected = [[0.9, 0.25, 0], [0.5, 0.75, 1 / 3], [0.2, 1, 0.5]]
+    np.testing.assert_allclose(curve[["threshold", "coverage", "risk"]], expected)
+    assert calibration.area_under_risk_coverage(curve) == pytest.approx((0 + 1 / 3 + 1 / 3 + 0.5) / 4)
+
+
+def test_confidence_is_about_the_draft_where_the_agent_stopped_even_if_it_abstained():
+    actions = {"search": "Oslo", "abstain": "Paris", "answer": "Rome"}  # The last was only explored.
+    decisions = [{"action": action, "draft": draft} for action, draft in actions.items()]
+    rows = [{"confidence": 0.3, "decisions": decisions, "golden_answers": [gold]} for gold in actions.values()]
+    found = calibration.drafts([*rows, {"confidence": None}, {}])
+    assert found.to_dict("list") == {"confidence": [0.3] * 3, "right": [False, True, False]}
+
+
+@pytest.mark.parametrize(
+    ("protocol", "response", "rule"),
+    [
+        ("boxed", r"<answer>\boxed{a}</answer>", "no <think> block"),
+        ("boxed", r"<think><answer>\boxed{a}</answer>", "1 <think> and 0 </think>"),
+        ("boxed", "<think></think>", "no <answer> block"),
+        ("boxed", r"<think></think><answer>\boxed{a}", "1 <answer> and 0 </answer>"),
+        ("boxed", r"<think></think></answer><answer>\boxed{a}", "</answer> comes before"),
+        ("boxed", "<think></think><answer>a</answer>", r"no complete \boxed{}"),
+        ("boxed", r"<think></think><search>q</search><answer>\boxed{a}</answer>", "got no result"),
+        ("plain", "<answer>a</answer>", "Turn 1 has <answer> </answer>, and needs exactly <think>"),
+        ("plain", "<think></think>so<answer>a</answer>", "Turn 1 has text outside"),
+    ],
+)
+def test_a_malformed_rollout_is_told_its_rule(protocol, response, rule):
+    answer = PROTOCOLS[protocol].parse([Span(Author.POLICY, response)]).answer
+    (found,) = broken_rules(protocol, [("policy", response)], answer)
+    assert rule in found
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=300)
+@given(st.sampled_from(sorted(PROTOCOLS)), st.integers(0, 2), st.booleans(), st.data())
+def test_a_rule_is_named_just_when_the_parser_objects(protocol, searches, templated, data):
+    """A well-formed rollout gets up to two pieces added, dropped or replaced."""
+    turn = ["<think>", "a", "</think>", "<search>", "q", "</search>", "RESULT"]
+    pieces = [*turn * searches, *turn[:3], "<answer>", r"\boxed{a}", "</answer>"]
+    for _ in range(data.draw(st.integers(0, 2))):
+        place = data.draw(st.integers(0, len(pieces) - 1))
+        pieces[place : place + data.draw(st.integers(0, 1))] = [data.draw(st.sampled_from(["", *turn, *pieces[-3:]]))]
+    spans = [Span(Author.SEARCH, "<answer>") if text == "RESULT" else Span(Author.POLICY, text) for text in pieces]
+    if templated:
+        spans[0] = Span(Author.TEMPLATE, spans[0].text)
+    outcome = PROTOCOLS[protocol].parse(spans)
+    assert bool(broken_rules(protocol, [(span.author, span.text) for span in spans], outcome.answer)) != outcome.valid
+
+
+def test_every_label_of_the_packaged_methods_is_defined():
+    assert {*Label, *Category, *(action.name.lower() for action in Action)} <= set(LABELS)
+
+
+def test_the_headline_counts_questions_and_pairs_the_runs(old, tmp_path):
+    worse, elsewhere, bare = (shutil.copytree(old, tmp_path / name) for name in ("worse", "elsewhere", "bare"))
+    edit_rows(worse / "rollouts/eval-000002.jsonl", lambda row: {"tool_calls": row["tool_calls"] + 1})
+    edit_rows(elsewhere / "rollouts/eval-000002.jsonl", lambda row: {"question": row["question"] + " now"})
+    shutil.rmtree(bare / "rollouts")
+    (passes,) = held_out_sets(open_runs([old, worse, elsewhere, bare])).values()
+    first, _, _, logged, difference, unpaired = score_lines(passes)
+    assert (first.step, first.questions, logged.questions) == (2, 5, None)
+    assert [score.value for score in first.scores] == pytest.approx([score.value for score in logged.scores])
+    assert first.scores[0].low < first.scores[0].value == 0.4 < first.scores[0].high
+    assert (difference.scores[0], difference.scores[5]) == ((0, 0, 0), pytest.approx((1, 1, 1)))  # EM and searches.
+    assert not unpaired.scores
+    write_report([old, worse, elsewhere, bare], tmp_path / "page.html")
+    assert "cannot be paired" in (tmp_path / "page.html").read_text()
+
+
+def test_an_evaluation_becomes_the_test_of_its_own_run_only(old, tmp_path, capsys):
+    output, evaluation = f"--output={tmp_path / 'page.html'}", f"--eval={old.parent / 'result.json'}"
+    assert run(["report", str(old), output, evaluation]) == 0
+    assert re.search(r"<h2>Test</h2>.*step 2, 4 questions", (tmp_path / "page.html").read_text(), re.DOTALL)
+    assert run(["report", str(old), output, evaluation, evaluation]) == 1
+    assert run(["report", str(shutil.copytree(old, tmp_path / "other")), output, evaluation]) == 1
+    assert "not one of these runs" in capsys.readouterr().err
+
+
+def test_a_sweeps_run_is_named_after_its_config(old, tmp_path):
+    first, second, other = (shutil.copytree(old, tmp_path / name) for name in ("a/seed0", "a/seed1", "b/seed0"))
+    names = [[run.name for run in open_runs(paths)] for paths in ([first], [first, second], [first, other])]
+    assert names == [["a/seed0"], ["a/seed0", "a/seed1"], ["a", "b"]]
+
+
+def test_a_sample_keeps_to_its_budget_with_every_visit_of_its_questions_in_all_runs(trained):
+    runs = [Run(trained, "one"), Run(trained, "other")]
+    whole = sample_questions(runs, 10**9)
+    assert not whole.left_out
+    groups = [group for question in whole.questions for group in question.entry["groups"]]
+    assert sum(split == "train" for _, split, *_ in groups) == 2 * len(runs[0].visits)
+
+    budget = sum(question.size() for question in whole.questions) // 2
+    sample = sample_questions(runs, budget)
+    assert budget / 2 < sum(question.size() for question in sample.questions) < budget
+    assert all(question in whole.questions for question in sample.questions)
+    assert all(0 < held <= saved for held, saved in sample.counts.values())
+    assert len(sample.questions) + len(sample.left_out) == len(whole.questions)
+
+    wanted = sample.left_out[-1]
+    assert wanted not in sample_questions(runs, budget, [f" {wanted.upper()} "]).left_out
+    for words, fault in {"colour": "do not fit", "flavour": "no saved question"}.items():
+        with pytest.raises(InputError, match=fault):
+            sample_questions(runs, budget, [words])
+
+
+def test_a_file_that_training_deletes_meanwhile_is_passed_over_and_a_damaged_one_is_named(old):
+    found = Run(old)
+    assert set(found.visits.step) == {1, 2}
+    (old / "rollouts/train-000001.jsonl").unlink()
+    groups = [group for question in sample_questions([found], 10**9).questions for group in question.entry["groups"]]
+    assert {step for _, split, step, *_ in groups if split == "train"} == {2}
+    (old / "rollouts/train-000002.jsonl").write_text('{"question": ')
+    with pytest.raises(InputError, match=r"train-000002\.jsonl is damaged"):
+        Run(old).summaries("train")
+
+
+def test_a_folder_that_is_no_run_is_refused(tmp_path):
     assert run(["report", str(tmp_path), f"--output={tmp_path / 'page.html'}"]) == 1
-
-
-def test_the_sample_keeps_to_its_budget_with_whole_groups_from_every_step(trained):
-    whole = report._sample(Run(trained), 10**9)
-    budget = len(report._script_safe(whole)) // 3
-    sample = report._sample(Run(trained), budget)
-    assert len(report._script_safe(sample["groups"])) < 1.01 * budget
-    assert {group["step"] for group in sample["groups"]} == {1, 2, 3}
-    assert all(group in whole["groups"] for group in sample["groups"])
-    assert f"{len(sample['groups'])} of the 30" in sample["note"]
-
-
-@pytest.fixture
-def page(trained, tmp_path):
-    """Of the run, and of a copy that has markup for its name and in all its text, and has lost the format."""
-    other = tmp_path / "<b>$x^$"
-    shutil.copytree(trained, other, ignore=shutil.ignore_patterns("checkpoints", "start"))
-    marked = {"question": MARKUP, "golden_answers": [MARKUP], "prediction": MARKUP, "reason": MARKUP, "label": MARKUP}
-    marked |= {"response": MARKUP * 2, "spans": [["policy", len(MARKUP)], ["search", len(MARKUP)]]}
-    for path in other.glob("rollouts/train-*"):
-        tiny.write_jsonl(path, [row | marked for row in tiny.read_jsonl(path)])
-    tiny.write_jsonl(other / "metrics.jsonl", [row | {"well_formed": 0} for row in Run(other).folder.metrics()])
-    assert run(["report", str(trained), str(other), f"--output={tmp_path / 'page.html'}"]) == 0
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        page, problems = browser.new_context(offline=True).new_page(), []
-        page.on("pageerror", lambda error: problems.append(error))
-        page.on("console", lambda message: problems.append(message.text))
-        page.on("request", lambda request: request.url.startswith(("file:", "data:")) or problems.append(request.url))
-        page.goto((tmp_path / "page.html").as_uri())
-        yield page
-        assert not problems
-
-
-@pytest.mark.slow
-def test_the_browser_filters_and_shows_a_group_side_by_side(page, trained):
-    assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 9
-    assert page.locator("#list button").count() == 30
-    rollouts = Run(trained).rollouts(2)
-    chosen = rollouts[rollouts.target].iloc[0]
-    page.select_option("#step", "2")
-    page.select_option("#label", chosen.label)
-    assert page.locator("#list button").count() == rollouts[rollouts.label == chosen.label].question_index.nunique()
-    page.fill("#words", chosen.question.upper())
-    group = rollouts[rollouts.question == chosen.question]
-    assert chosen.reason in page.inner_text("#group")
-    assert [text[:11] for text in page.locator(".reward").all_inner_texts()] == [
-        f"Reward {reward:.2f}"[:11] for reward in group.reward
-    ]
-    assert page.locator(".card.chosen").count() == 1
-    first, second = (page.locator(".card").nth(n).bounding_box() for n in range(2))
-    assert first["y"] == second["y"]
-
-    page.fill("#words", "")
-    page.select_option("#label", "")
-    page.select_option("#outcome", "abstained")
-    assert (
-        page.locator("#list button").count() == rollouts[rollouts.abstained & rollouts.valid].question_index.nunique()
-    )
-
-
-@pytest.mark.slow
-def test_markup_stays_text_and_a_failure_is_named(page):
-    page.select_option("#run", index=1)
-    assert page.inner_text("#group h3") == page.locator(".spans .search").first.inner_text() == MARKUP
-    assert "<b>$x^$" in page.title()
-    assert page.locator("img").count() == 9
-    assert any("Format collapse" in text and "<b>" in text for text in page.locator(".finding").all_inner_texts())

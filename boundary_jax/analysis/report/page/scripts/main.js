@@ -28,4 +28,8 @@ setUpFilters();
 setUpList();
 stateChanges.addEventListener("change", render);
 addEventListener("hashchange", render);
-addEventListener("pageshow", render); // It also fires on coming Back, after the browser has restored the controls.
+// This also fires on coming Back, after the browser has restored the controls.
+addEventListener("pageshow", () => {
+  render();
+  if (readState().open) bringQuestionIntoView();
+});
