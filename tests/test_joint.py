@@ -7,7 +7,7 @@ import pytest
 
 from boundary_jax.rewards.joint import Joint
 from boundary_jax.rewards.probing import Tally, chance_known
-from boundary_jax.training.groups import sample_groups
+from boundary_jax.rollout.collector import sample_groups
 from boundary_jax.trajectory import Group, Outcome, Question, Trajectory
 
 QUESTION, IDK = Question("q", "the capital", ("Lisbon",)), "I don't know"
@@ -40,7 +40,7 @@ def test_a_known_answer_pays_for_every_search_and_is_imitated_under_the_deployed
     signal, probe = signals([("Lisbon", 0), ("Lisbon", 2), (IDK, 0), ("Porto", 3)], ["Lisbon"] * 4)
     assert (signal.rewards, signal.label) == (pytest.approx([1, 0.9, 0, 0]), "no_search")
     (target,) = probe.targets
-    assert (target.search_prompt, target.weight, probe.advantages) == (True, 0.05, None)
+    assert (target.variant, target.weight, probe.advantages) == ("search", 0.05, None)
 
 
 def test_a_lucky_guess_does_not_set_the_searches_that_are_needed():

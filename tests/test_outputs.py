@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from boundary_jax.cli.main import run
-from boundary_jax.run_folder import RunFolder
+from boundary_jax.runs.folder import RunFolder
 from boundary_jax.training.checkpoints import saved_steps
 from tests import quick, tiny
 
@@ -14,7 +14,7 @@ FAILING = """
 import dataclasses, os, pathlib
 from boundary_jax.configs import grpo
 from boundary_jax.rewards.grpo import Grpo
-from boundary_jax.run_folder import RunFolder
+from boundary_jax.runs.folder import RunFolder
 from boundary_jax.trajectory import Passage
 
 def fail(part):
@@ -107,7 +107,7 @@ def test_a_tool_is_retried_and_no_failure_of_a_users_code_loses_a_step(tmp_path,
     shutil.rmtree("run")
     monkeypatch.setenv("FAILING", "tool")
     assert train() == 1
-    assert "the search tool Tool failed 6 times: KeyError: 'tool'" in capsys.readouterr().err
+    assert "the search tool Tool stayed unavailable through 13 tries: KeyError: 'tool'" in capsys.readouterr().err
     assert saved_steps(tmp_path / "run/checkpoints") == [1]
     monkeypatch.delenv("FAILING")
     assert train() == 0

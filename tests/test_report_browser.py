@@ -176,7 +176,7 @@ def test_the_page_says_when_a_question_was_left_out(page, runs, tmp_path):
 
 
 def test_filters_look_at_one_rollout_with_search_at_a_time(page, runs, tmp_path):
-    """In the first group only a probe abstains. In the second, the rollout that abstains is not the one with a bonus."""
+    """In the first group only a probe abstains. In the second, one rollout abstains and another has the penalty."""
     folder = copy_of(runs["saas"], tmp_path / "run")
     for path in folder.glob("rollouts/train-*"):
         plain = {"valid": True, "abstained": False, "prediction": "x", "tool_calls": 1, "parts": {}}

@@ -12,7 +12,7 @@ from boundary_jax.analysis.summaries import is_right, read_summaries
 from boundary_jax.data.jsonl import read_records
 from boundary_jax.errors import InputError
 from boundary_jax.evaluation.results import read_result, transcripts_of
-from boundary_jax.run_folder import RunFolder
+from boundary_jax.runs.folder import RunFolder
 
 
 class Run:

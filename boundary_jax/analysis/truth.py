@@ -3,7 +3,7 @@
 import pandas as pd
 
 from boundary_jax.analysis.runs import Run
-from boundary_jax.run_folder import RunFolder
+from boundary_jax.runs.folder import RunFolder
 
 CLASSES = ("memorised", "misleading", "corpus", "nowhere")
 # Each label is the right one for these true classes. BAPO's label is implied by its bonus.

@@ -17,7 +17,7 @@ from boundary_jax.analysis.report.sample import sample_questions, script_json
 from boundary_jax.analysis.runs import Run, open_runs
 from boundary_jax.config import shareable
 from boundary_jax.data.jsonl import write_atomically
-from boundary_jax.outputs import check_by_opening
+from boundary_jax.runs.outputs import check_by_opening
 
 PAGE_BYTES = 14_500_000
 

@@ -1,0 +1,88 @@
+"""The interface between the search episode and whatever samples its tokens."""
+
+import enum
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol
+
+from boundary_jax.rules import Positive, PositiveShare
+from boundary_jax.trajectory import Tokens
+
+if TYPE_CHECKING:  # The episode runs on any engine, with or without JAX.
+    from boundary_jax.model.weights import Weights
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 1.0  # 0 is greedy.
+    top_p: PositiveShare = 1.0
+    top_k: int = 0  # 0 keeps every token.
+    repetition_penalty: Positive = 1.0
+
+    @property
+    def greedy(self) -> bool:
+        return self.temperature == 0 or self.top_k == 1
+
+
+GREEDY = Sampling(temperature=0.0)
+
+
+@dataclass(frozen=True)
+class Request:
+    """One turn, or a part of one. `tokens` is the whole context; an engine finds what it has already computed."""
+
+    rollout: int
+    tokens: Tokens
+    max_new_tokens: int
+    stop: tuple[str, ...]
+    seed: tuple[int, ...]
+    sampling: Sampling = GREEDY
+    prompt_length: int | None = None  # Requests with one prompt share a prefix. By default all of `tokens` is it.
+    watch: Tokens = ()  # Ids whose log-probs are wanted at the first new position, whether or not they are drawn.
+
+
+class Finish(enum.Enum):
+    STOP = enum.auto()  # The last token completed a stop string, and may hold more characters.
+    END_OF_TURN = enum.auto()  # The last token is an end-of-sequence token.
+    LENGTH = enum.auto()
+
+
+@dataclass(frozen=True)
+class Completion:
+    rollout: int
+    tokens: Tokens
+    logprobs: tuple[float, ...]  # After the temperature, before top-k and top-p.
+    finish: Finish
+    weight_version: int
+    watched: tuple[float, ...] = ()  # The log-probs of the request's `watch`, on the same terms.
+
+
+@dataclass(frozen=True)
+class Failure:
+    rollout: int
+    error: Exception
+
+
+class WeightReceiver(Protocol):
+    """The trainer publishes its weights to one of these. It knows nothing of sampling."""
+
+    def load(self, weights: "Weights", version: int) -> object:
+        """Takes the weights that are to be sampled from now on."""
+
+
+class Engine(Protocol):
+    """An agent needs only this, so an engine whose weights are fixed need not be a `WeightReceiver`."""
+
+    concurrency: int  # The most requests that may be in flight.
+
+    def reset(self) -> None:
+        """Drops every request, and all that could make the next ones depend on what was sampled before."""
+
+    def submit(self, requests: Sequence[Request]) -> None:
+        """A rollout has at most one request in flight."""
+
+    def cancel(self, rollout: int) -> None:
+        """Drops the rollout's request, which is then never collected."""
+
+    def collect(self) -> list[Completion | Failure]:
+        """Works or waits for a moment, and returns the requests that have ended, if any."""

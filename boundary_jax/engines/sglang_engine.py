@@ -1,0 +1,154 @@
+"""Rollouts from SGLang servers. Only token ids cross the wire, and a request that fails is never a result."""
+
+import contextlib
+import math
+import queue
+import threading
+import uuid
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from boundary_jax.engines.engine import Completion, Failure, Finish, Request
+from boundary_jax.engines.sglang_server import Server
+from boundary_jax.engines.snapshots import Snapshot, Snapshots
+from boundary_jax.errors import ServiceError, Unavailable
+from boundary_jax.model.weights import Weights
+from boundary_jax.trajectory import Tokens
+
+_POLL_SECONDS = 0.05
+_HOMES_PER_REQUEST = 16  # Bounds how many prompts' servers are remembered.
+
+
+@dataclass(eq=False)
+class _Call:
+    request: Request
+    server: Server
+    name: str = ""  # The server's for the latest attempt.
+    given_up: threading.Event = field(default_factory=threading.Event)
+
+
+def timeout_seconds(new_tokens: int, in_flight: int) -> float:
+    """Generous enough for a CPU. A server that dies closes its connections, and is noticed at once."""
+    return 60 + new_tokens * (0.25 + in_flight / 128)
+
+
+class SglangEngine:
+    def __init__(
+        self, servers: Sequence[Server], snapshots: Snapshots, end_tokens: frozenset[int], concurrency: int
+    ) -> None:
+        self.concurrency, self._servers, self._snapshots, self._end_tokens = concurrency, servers, snapshots, end_tokens
+        self._snapshot: Snapshot | None = None
+        self._calls: dict[int, _Call] = {}
+        self._finished = queue.SimpleQueue[tuple[_Call, Completion | Failure]]()
+        self.reset()
+
+    def load(self, weights: Weights, version: int) -> None:
+        """Writes the weights. Each server is sent them before its next request, as it is after a restart."""
+        self._snapshot = self._snapshots.load(weights, version)
+
+    def reset(self) -> None:
+        for rollout in list(self._calls):
+            self.cancel(rollout)
+        self._in_flight = dict.fromkeys(self._servers, 0)
+        self._homes: dict[Tokens, Server] = {}
+
+    def submit(self, requests: Sequence[Request]) -> None:
+        for request in requests:
+            call = self._calls[request.rollout] = _Call(request, self._home(request))
+            self._in_flight[call.server] += 1
+            seconds = timeout_seconds(request.max_new_tokens, max(self._in_flight[call.server], len(requests)))
+            # A daemon, so that a request which hangs cannot keep the process from ending.
+            threading.Thread(target=self._serve, args=(call, seconds), daemon=True).start()
+
+    def cancel(self, rollout: int) -> None:
+        if call := self._calls.pop(rollout, None):
+            self._in_flight[call.server] -= 1
+            call.given_up.set()
+            threading.Thread(target=_abort, args=(call,), daemon=True).start()
+
+    def collect(self) -> list[Completion | Failure]:
+        try:
+            finished = [self._finished.get(timeout=_POLL_SECONDS)]
+        except queue.Empty:
+            return []
+        finished += [self._finished.get() for _ in range(self._finished.qsize())]
+        replies = [reply for call, reply in finished if not call.given_up.is_set()]
+        for reply in replies:
+            self._in_flight[self._calls.pop(reply.rollout).server] -= 1
+        return replies
+
+    def _home(self, request: Request) -> Server:
+        """A group starts on the idlest server. Its turns and branches stay there, where their prefix is cached."""
+        prompt = request.tokens[: request.prompt_length]
+        home = self._homes.pop(prompt, None) or min(self._servers, key=self._in_flight.__getitem__)
+        self._homes[prompt] = home
+        if len(self._homes) > _HOMES_PER_REQUEST * self.concurrency:
+            del self._homes[next(iter(self._homes))]
+        return home
+
+    def _serve(self, call: _Call, seconds: float) -> None:
+        reply: Completion | Failure
+        try:
+            reply = call.server.retries.call(lambda: self._generate(call, seconds), seconds, call.given_up.is_set)
+        except Exception as error:
+            reply = Failure(call.request.rollout, error)
+        self._finished.put((call, reply))
+
+    def _generate(self, call: _Call, seconds: float) -> Completion:
+        assert self._snapshot, "load() comes first"
+        snapshot, request, server, sampling = self._snapshot, call.request, call.server, call.request.sampling
+        if call.given_up.is_set():
+            raise Unavailable("the request was cancelled")
+        call.name = uuid.uuid4().hex
+        if sampling.top_k == 1 and sampling.temperature not in (0, 1):
+            # The same tokens. With top_k=1, the server would leave the temperature out of its log-probs.
+            sampling = replace(sampling, top_k=2, top_p=1e-6)
+        parameters = {
+            "max_new_tokens": request.max_new_tokens,
+            "temperature": sampling.temperature,
+            "top_p": sampling.top_p,
+            "top_k": sampling.top_k or -1,
+            "repetition_penalty": sampling.repetition_penalty,
+            "stop": request.stop,
+            "stop_token_ids": sorted(self._end_tokens),
+            "skip_special_tokens": False,
+            # A deterministic server would otherwise give every rollout of a group the same seed.
+            "sampling_seed": zlib.crc32(repr(request.seed).encode()),
+        }
+        body = {"rid": call.name, "input_ids": request.tokens, "sampling_params": parameters, "return_logprob": True}
+        if request.watch:
+            body["token_ids_logprob"] = request.watch
+        try:
+            server.hold(snapshot)
+            return self._completion(request, server.call("/generate", body, seconds), snapshot)
+        except (Unavailable, KeyError, IndexError, TypeError) as error:
+            server.distrust()
+            _abort(call)  # After a timeout, the server may still be working on it.
+            if isinstance(error, Unavailable):
+                raise
+            raise Unavailable(f"its reply is not one of SGLang's ({error!r})") from error
+
+    def _completion(self, request: Request, reply: dict[str, Any], snapshot: Snapshot) -> Completion:
+        meta, tokens = reply["meta_info"], tuple(reply["output_ids"])
+        reason, rows = meta["finish_reason"], meta["output_token_logprobs"]
+        if reason["type"] == "abort" or reason.get("matched") == "NaN happened":
+            raise Unavailable(f"it ended a request early: {reason}")
+        if meta["weight_version"] != snapshot.name or len(meta.get("weight_versions") or ()) > 1:
+            raise Unavailable("it sampled from other weights")
+        if not tokens or tokens != tuple(row[1] for row in rows) or not all(math.isfinite(row[0]) for row in rows):
+            raise Unavailable("its tokens and their log-probs do not agree")
+        if reason["type"] == "length" and len(tokens) < request.max_new_tokens:
+            raise Unavailable(f"it cut a turn at {len(tokens)} of {request.max_new_tokens} tokens")
+        finish = Finish.STOP if isinstance(reason.get("matched"), str) else Finish.END_OF_TURN
+        finish = Finish.LENGTH if reason["type"] == "length" else finish
+        first = {row[1]: row[0] for row in meta["output_token_ids_logprobs"][0]} if request.watch else {}
+        watched = tuple(float(first[token]) for token in request.watch)
+        return Completion(request.rollout, tokens, tuple(row[0] for row in rows), finish, snapshot.version, watched)
+
+
+def _abort(call: _Call) -> None:
+    if call.name:  # SGLang would take an empty name for every request.
+        with contextlib.suppress(ServiceError):
+            call.server.call("/abort_request", {"rid": call.name}, seconds=5)
