@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import boundary_jax
+from boundary_jax.analysis.report import write_report
 from boundary_jax.cli.main import run
 from boundary_jax.config import load_config, with_overrides
 from boundary_jax.errors import InputError
@@ -218,7 +219,10 @@ def test_a_sweep_reuses_a_run_only_while_nothing_has_changed(home, monkeypatch):
     tiny.write_jsonl(home / "validation.jsonl", [{"question": "what colour", "answer": "red"}])
 
     def tested():
-        (folder,) = sweep.sweep({"mine": with_overrides(config, changes)}, [1], home / "sweep", 1).values()
+        configs = {"mine": with_overrides(config, changes)}
+        (folder,) = sweep.sweep(configs, [1], home / "sweep", 1, write_report).values()
+        assert "<h2>Test</h2>" in folder.report.read_text()
+        folder.report.unlink()  # The next sweep must write it again, whether or not it tests again.
         return folder.rollouts("test", 0)
 
     rollouts = tested()

@@ -36,6 +36,8 @@ def test_a_wheel_and_a_git_url_both_train(tmp_path):
         assert not installed & {"torch", "tensorflow"}
         flags = ["--config=bapo:world", f"--workdir=run{number}", "--config.steps=2"]
         assert "after (step 2)" in call(programs / "boundary-jax", "train", *flags)
-        assert "data:image" in (tmp_path / f"run{number}/report.html").read_text()
+        page = (tmp_path / f"run{number}/report.html").read_text()
+        assert "var uPlot=" in page
+        assert "#filters {" in page  # The styles are found by a pattern, so missing ones would raise no error.
         call(programs / "pip", "uninstall", "--yes", "boundary-jax")
     assert number == 1

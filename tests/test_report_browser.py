@@ -222,6 +222,21 @@ def test_exact_values_follow_the_pointer_and_the_keyboard(page, runs, comparison
     assert re.search(r"joint is at step 3 of 3\. Its stage 2 starts at step 2\.", page.inner_text("#health"))
 
 
+def test_a_chart_numbers_each_runs_stage_switch_and_its_readout_has_room(page, runs, tmp_path):
+    folder = copy_of(runs["joint"], tmp_path / "later")
+    first, _, _, last = runs["joint"].folder.metrics()
+    steps = [last | {"step": n, "stage": 1 + (n >= 137)} for n in range(1, 201)]
+    tiny.write_jsonl(folder / "metrics.jsonl", [first, *steps])
+    write_report([folder, runs["joint"].folder.path], tmp_path / "page.html")
+    page.add_init_script("drawn = []; CanvasRenderingContext2D.prototype.fillText = (text) => drawn.push(`${text}`)")
+    visit(page, tmp_path / "page.html")
+    assert {"2 ", "137 "} <= set(page.evaluate("drawn"))
+    assert page.locator(".readout td").evaluate_all("(cells) => cells.every((c) => c.scrollWidth <= c.clientWidth)")
+    page.click("nav >> text=Rewards")
+    settle(page)
+    assert {"stage 2 from step 2", "stage 2 from step 137"} <= set(page.evaluate("drawn"))
+
+
 def test_the_charts_keep_a_penalty_out_of_stage_1_and_probes_of_two_sizes_apart(page, runs, tmp_path):
     folder = copy_of(runs["joint"], tmp_path / "run")
     first, _, second, _ = runs["joint"].folder.metrics()
@@ -261,24 +276,39 @@ def test_a_malformed_rollout_names_its_rule(page, runs):
 
 def test_a_counterfactual_rollout_is_a_tree_with_each_branchs_values(page, runs):
     rows = runs["counterfactual"].rollouts(3)
-    row = rows.loc[rows.decisions.map(len).idxmax()]
-    visit(page, runs["counterfactual"].folder.report, step=3, question=row.question)
-    node = page.locator(".tree").nth(rows[rows.question == row.question].index.get_loc(row.name))
+    rows = rows[rows.groupby("question").question_index.transform("nunique") == 1]
+    row = max(rows.itertuples(), key=lambda row: (row.tool_calls, len(row.decisions)))
+    visit(page, runs["counterfactual"].folder.report, split="train", step=3, question=row.question)
+    node = tree = page.locator(".tree").nth(rows[rows.question == row.question].index.get_loc(row.Index))
     for decision in row.decisions:
+        if decision["confidence"] is None:
+            assert "broke off" in node.locator("> .decision").inner_text()
+            break
         assert f"confidence {decision['confidence']:.2f}" in node.locator("> .decision").inner_text()
         branches = {branch.inner_text().split()[0]: branch for branch in node.locator("> ul > li").all()}
         assert set(branches) == set(decision["expected"])
-        assert decision["draft"].strip() in branches["answer"].inner_text()
+        assert (decision["draft"] or "no answer").strip() in branches["answer"].inner_text()
         for action, branch in branches.items():
             words = branch.locator("> .values").inner_text().replace("\N{MINUS SIGN}", "-")
             values = {kind: float(value) for kind, value in re.findall(r"(\w+) ([+-][\d.]+)", words)}
             saved = {kind: decision[kind][action] for kind in ("expected", "earned") if action in decision[kind]}
             assert values == pytest.approx(saved, abs=0.0051)
-        node = node.locator("> ul > li > div:has(> .decision)")
-    assert len(row.decisions) > 1
-    taken = page.locator(".tree").first.locator(".taken > .branch").all_inner_texts()
-    first = rows[rows.question == row.question].iloc[0]
-    assert [re.search("“(.*)”", text)[1] for text in taken[:-1]] == re.findall("<search>(.*?)</search>", first.response)
+        node = node.locator("> ul > li > .subtree")
+    *searches, _ = tree.locator(".taken > .branch").all_inner_texts()
+    assert [re.search("“(.*)”", text)[1] for text in searches] == re.findall("<search>(.*?)</search>", row.response)
+    assert searches
+
+
+def test_a_group_sets_apart_its_prompt_variants_and_its_greedy_rollouts(page, runs, tmp_path):
+    path = copy_of(runs["akbe"], tmp_path / "run") / "rollouts/train-000001.jsonl"
+    rows = [row for row in tiny.read_jsonl(path) if row["question_index"] == 0]
+    hinted = next(row for row in rows if row["search_enabled"]) | {"variant": "hinted", "greedy": True}
+    tiny.write_jsonl(path, [*rows, hinted])
+    write_report([tmp_path / "run"], tmp_path / "page.html")
+    visit(page, tmp_path / "page.html", split="train", step=1)
+    kinds = page.locator(".group h4").all_inner_texts()
+    assert sorted(kinds) == ["Probe, without search", "With search", "With search, under the prompt “hinted”"]
+    assert ["greedy" in text for text in page.locator(".card .note").all_inner_texts()] == [False] * len(rows) + [True]
 
 
 def test_only_an_agent_with_a_confidence_has_calibration_and_risk_coverage_curves(page, runs, comparison):
@@ -351,9 +381,7 @@ def test_a_phone_fits_every_view_with_a_long_name_and_scrolls_to_the_open_group(
             legend = page.locator(".readout th", has_text=name).first
             assert legend.evaluate("(cell) => cell.scrollWidth <= cell.clientWidth")
             canvas = page.locator("canvas").first
-            assert (
-                canvas.evaluate("(canvas) => canvas.width") == canvas.bounding_box()["width"] > 350
-            )  # It is not shrunk.
+            assert canvas.evaluate("(canvas) => canvas.width") == canvas.bounding_box()["width"] > 350
     assert page.locator("#list .text").first.bounding_box()["width"] > 300
     page.locator(MATCHES).nth(1).click()
     expect(page.locator(".group h3").first).to_be_in_viewport()
@@ -361,6 +389,9 @@ def test_a_phone_fits_every_view_with_a_long_name_and_scrolls_to_the_open_group(
     page.goto(runs["grpo"].folder.report.as_uri())
     page.goto(link)
     expect(page.locator(".group h3").first).to_be_in_viewport()
+    visit(page, tmp_path / "a.html", run="b", split="train")  # Its column of the visits is the last.
+    current = page.locator("#visits [aria-current=true]").bounding_box()
+    assert current["x"] + current["width"] <= 390
 
 
 def test_markup_stays_text_and_a_failure_is_named(page, runs, tmp_path):

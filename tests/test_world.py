@@ -132,6 +132,7 @@ def test_a_sweep_resumes_without_training_again(swept, capsys):
     assert written == {path: path.stat().st_mtime_ns for path in swept.glob("*/seed*/metrics.jsonl")}
     assert re.search(r"\(nowhere; the answer is \w+\)\n  grpo_idk: <think>", capsys.readouterr().out)
     assert "`bapo`: reliability above `grpo_idk`" in (swept / "tables.md").read_text()
+    assert f"<h1>bapo/seed{SEED}</h1>" in (swept / f"bapo/seed{SEED}/report.html").read_text()
 
 
 @pytest.mark.slow

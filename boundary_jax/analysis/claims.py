@@ -80,7 +80,7 @@ def verdict(claim: Claim, difference: Interval) -> str:
 
 
 def judge(scores: pd.DataFrame) -> Iterator[tuple[str, Claim, Interval, str]]:
-    """It tests each claim whose configs are both in `scores`, which is indexed by config and seed, pairing seeds."""
+    """A claim is tested on paired seeds if both its configs are in `scores`, which is indexed by config and seed."""
     for paper, claims in CLAIMS.items():
         for claim in claims:
             if claim.config in scores.index and claim.other in scores.index:

@@ -32,7 +32,7 @@ def reward_terms(run: Run) -> pd.DataFrame:
     parts = run.metrics.filter(regex="^part/").loc[reward.index].fillna(0)
     parts = parts.rename(columns=lambda name: name.removeprefix("part/").replace("_", " "))
     totals = pd.DataFrame({"reward": reward, "correctness": reward - parts.sum(axis=1)})
-    return totals.join(parts, rsuffix=" bonus")
+    return totals.join(parts.rename(columns={name: f"{name} bonus" for name in totals}))
 
 
 def right_histogram(steps: pd.Series, right: pd.Series, sizes: pd.Series) -> pd.DataFrame:

@@ -1,4 +1,4 @@
-"""This module reads the known ways in which a run goes wrong off its metrics."""
+"""This module detects known training failures, such as reward hacking, from a run's metrics."""
 
 from collections.abc import Iterator
 from typing import NamedTuple

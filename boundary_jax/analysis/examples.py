@@ -1,4 +1,4 @@
-"""The notebooks get their runs here: the user's, or else small ones on the generated world."""
+"""This module gives the notebooks their runs: the user's, or else small ones on the generated world."""
 
 import os
 from collections.abc import Sequence

@@ -14,7 +14,7 @@ _3B, _7B = "Qwen/Qwen2.5-3B-Instruct", "Qwen/Qwen2.5-7B-Instruct"
 
 
 class Line(NamedTuple):
-    """This is a line of a paper's table. Rates are in percent, and EM is that of `rewards.official`."""
+    """A line holds one row of a paper's table. Rates are in percent, and EM is that of `rewards.official`."""
 
     backbone: str
     benchmarks: Sequence[str]  # Several are averaged.

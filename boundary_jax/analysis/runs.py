@@ -36,7 +36,7 @@ class Run:
 
     @property
     def switch_step(self) -> int | None:
-        """This is the first step of stage 2, if the run has reached it."""
+        """The switch step is the first step of stage 2, or None if the run has not reached it."""
         return min(self.metrics.index[self.metrics.stage == 2], default=None)
 
     def rollouts(self, step: int | None = None, kind: str = "train") -> pd.DataFrame:
@@ -64,7 +64,7 @@ class Run:
 
     @cached_property
     def visits(self) -> pd.DataFrame:
-        """The table has a row for each time that training met a question. Plain names count rollouts with search.
+        """The table has a row for each step's visit to a training question. `right` counts rollouts with search.
 
         Where a method gives no label, the label is `solved` or `unsolved`, as BAPO's bonus implies.
         """

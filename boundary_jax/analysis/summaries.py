@@ -1,4 +1,4 @@
-"""A rollout file is read twice: quickly for a summary of every row, and then in full for the few rows that matter."""
+"""This module reads rollout files: a summary of every row, and the full text of chosen rows."""
 
 import json
 from collections.abc import Iterable, Mapping, Sequence

@@ -1,6 +1,6 @@
 """boundary-jax sweep --output=DIR [--configs=A,B] [--seeds=1,2,3] [--config.FIELD=VALUE ...]
 
-Trains each config's world variant on each seed's world, tests it, and writes tables and plots.
+Trains each config's world variant on each seed's world, tests it, and writes its report, tables and plots.
 The same command resumes. A config may have overrides of its own, as in "bapo method.alpha=0.2"."""
 
 import io
@@ -35,6 +35,7 @@ def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
         raise flags.Error("--seeds takes whole numbers from 0, with commas")
     from boundary_jax.analysis import comparison, sweep_plots
     from boundary_jax.analysis.claims import SENSITIVITY
+    from boundary_jax.analysis.report import write_report
 
     everything = [name for name in packaged_configs() if name not in ("joint", "counterfactual")]
     everything += [f"{name} {field}={value}" for name, field, others in SENSITIVITY for value in others]
@@ -49,7 +50,7 @@ def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
         if path.is_file() and has_format_1(output):  # Such a sweep left no receipts.
             adopt(path, "sweep")
         check_by_receipt(path, "sweep")
-    runs = sweep(configs, sorted(set(map(int, values.seeds))), output, values.workers)
+    runs = sweep(configs, sorted(set(map(int, values.seeds))), output, values.workers, write_report)
     scores = comparison.score_table(runs)
     contents: list[str | bytes] = [scores.round(3).to_csv(), comparison.document(runs, scores)]
     figures = sweep_plots.training_curves(runs), sweep_plots.overview(scores), sweep_plots.sensitivity(runs, scores)

@@ -30,11 +30,16 @@ from boundary_jax.world.folder import world_model
 _TEACHER = "grpo"  # Its run is the `frozen.model` of a config that needs one and names none.
 _RECORD = "sweep.json"  # In each run's folder, it holds the fingerprints under which the run was made and tested.
 
+Reporter = Callable[[Sequence[Path], Path], None]  # It writes a report on these run folders to this file.
+
 
 def sweep(
-    configs: Mapping[str, ConfigDict], seeds: Sequence[int], output: Path, workers: int
+    configs: Mapping[str, ConfigDict], seeds: Sequence[int], output: Path, workers: int, report: Reporter | None = None
 ) -> dict[tuple[str, int], RunFolder]:
-    """Each seed makes a world and seeds its runs. Returns the runs by config and seed."""
+    """Each seed makes a world and seeds its runs. Returns the runs by config and seed.
+
+    A worker calls `report` on each run that it has tested, and on a finished run that has no report.
+    """
     folders = {name: re.sub(r"[^\w.=]+", "-", name).strip("-.") for name in configs}
     if len({folder.lower() for folder in folders.values()}) < len(configs):
         raise InputError("two configs would share a folder, since their names differ only in marks or letter case")
@@ -49,7 +54,7 @@ def sweep(
                     f"{name} learns from a trained model; add {_TEACHER} to the sweep, or set frozen.model"
                 )
             config.frozen.model, jobs = str(runs[_TEACHER, seed].path), second
-        jobs.append(partial(_train_and_test, config, run.path))
+        jobs.append(partial(_train_and_test, config, run.path, report))
     unstarted = sorted(
         {seed for (name, seed), run in runs.items() if not (configs[name].model.name or run.has_begun())}
     )
@@ -92,7 +97,7 @@ def _pretrain(seed: int) -> None:
     world_model(seed)
 
 
-def _train_and_test(config: ConfigDict, workdir: Path) -> None:
+def _train_and_test(config: ConfigDict, workdir: Path, report: Reporter | None) -> None:
     """A run that is another experiment is refused. One whose test alone is out of date is tested again."""
     from boundary_jax.evaluation.evaluator import Evaluator
     from boundary_jax.runs import identity
@@ -109,6 +114,8 @@ def _train_and_test(config: ConfigDict, workdir: Path) -> None:
     if sum(row.get("tokens/sampled", 0) for row in run.metrics()[:-1]) >= (config.token_budget or math.inf):
         raise another_experiment(run, [f"it has trained past token_budget = {config.token_budget}"])
     if "tested" in record and record["tested"] == _tested_digest(settings, run):
+        if report and not run.report.exists():
+            report([workdir], run.report)
         return
     write_atomically(workdir / _RECORD, json.dumps({"origins": origins}))
 
@@ -117,6 +124,8 @@ def _train_and_test(config: ConfigDict, workdir: Path) -> None:
     agent, step = load_agent(settings, run, questions=questions)
     evaluation = Evaluator(agent, settings.method, settings.seed).evaluate(questions)
     run.save_rollouts("test", step, rollout_records(*evaluation))
+    if report:
+        report([workdir], run.report)
     write_atomically(workdir / _RECORD, json.dumps({"origins": origins, "tested": _tested_digest(settings, run)}))
 
 

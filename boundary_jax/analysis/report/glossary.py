@@ -21,8 +21,8 @@ METRICS = {
         "Reliability is BAPO's (1 - IDK rate) · precision + IDK rate · EM. It rises when the agent abstains where it "
         "would have been wrong.",
     ),
-    "tool_calls": Metric("Searches", "This is the mean number of searches for a question."),
-    "well_formed": Metric("Well formed", "This is the share of rollouts that follow the tag protocol."),
+    "tool_calls": Metric("Searches", "This score is the mean number of searches for a question."),
+    "well_formed": Metric("Well formed", "This score is the share of rollouts that follow the tag protocol."),
 }
 TERMS = {
     "Rollout": "A rollout is one attempt at a question: thoughts, searches with their results, and an answer.",
@@ -30,6 +30,8 @@ TERMS = {
     "Split": "Training questions are sampled and learned from. Validation questions are held out, and answered "
     "greedily as training goes on. Test questions are answered by a sweep or by the eval command.",
     "Probe": "A probe is a set of rollouts that may not search. It shows whether the model knows the answer by itself.",
+    "Greedy": "A greedy rollout takes the likeliest token each time, as a deployed agent does. In training it stays "
+    "out of the RL loss.",
     "Target": "A target is a rollout that the policy is trained to imitate, with a supervised loss.",
     "Advantage": "An advantage says how much better a rollout's reward was than its group's. The policy gradient "
     "follows it.",
@@ -52,7 +54,7 @@ LABELS = {
     "solved": "At least one rollout with search was right.",
     "unsolved": "No rollout with search was right.",
     "no_search": "The probe was right often enough, so the question needs no search.",
-    "need_search": "The probe did not know the answer, and a rollout with search was right.",
+    "need_search": "The probe was never or too seldom right, and a rollout with search was right.",
     "undetermined": "The rollouts do not settle whether the question needs a search.",
     "tool_dependent": "A rollout with search was right, and none in the probe.",
     "efficiency": "Rollouts were right both with search and in the probe.",

@@ -12,7 +12,7 @@ from boundary_jax.evaluation.results import Estimate, Row, differences, estimate
 
 
 class HeldOut(NamedTuple):
-    """This is a run's latest pass over one set of held-out questions."""
+    """This tuple holds a run's latest evaluation on one set of held-out questions."""
 
     run: Run
     step: int
@@ -28,7 +28,7 @@ class Line(NamedTuple):
 
 
 def held_out_sets(runs: Sequence[Run]) -> dict[str, list[HeldOut]]:
-    """The result holds the runs' passes by the title of their set: the validation, and then each test input."""
+    """The result holds the runs' evaluations by the title of their set: validation, and then each test input."""
     sets: dict[str, list[HeldOut]] = {}
     for run in runs:
         for step in validations(run.metrics).index[-1:]:

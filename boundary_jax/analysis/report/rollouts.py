@@ -8,10 +8,12 @@ from typing import Any
 from boundary_jax.analysis.format_rules import Spans, broken_rules
 from boundary_jax.analysis.summaries import is_right
 from boundary_jax.rewards.answers import exact_match
+from boundary_jax.trajectory import variant_name
 
 Row = Mapping[str, Any]
+Square = tuple[str, int, tuple[str, ...]]  # It holds a rollout's outcome, its searches and its bonuses' names.
 
-_COPIED = ("search_enabled", "frozen", "prediction", "tool_calls", "ending", "reward", "advantage", "parts", "target")
+_COPIED = ("frozen", "prediction", "tool_calls", "ending", "reward", "advantage", "parts", "target")
 _QUERY = re.compile(r".*<search>(.*?)</search>", re.DOTALL)
 
 
@@ -23,14 +25,14 @@ def outcome_of(row: Row) -> str:
     return "right" if is_right(row["prediction"], row["abstained"], row["golden_answers"]) else "wrong"
 
 
-def marks(rows: Sequence[Row]) -> list[tuple[str, int, list[str]]]:
+def squares(rows: Sequence[Row]) -> list[Square]:
     """The list draws a square for each of these rollouts, and filters by its outcome, searches and bonuses.
 
     They are the policy's own rollouts with search or, for a method that samples none, the frozen model's.
     """
     searching = [row for row in rows if row["search_enabled"]]
     shown = [row for row in searching if not row["frozen"]] or searching
-    return [(outcome_of(row), row["tool_calls"], list(row["parts"])) for row in shown]
+    return [(outcome_of(row), row["tool_calls"], tuple(row["parts"])) for row in shown]
 
 
 def describe(row: Row, protocol: str, texts: dict[str, int]) -> dict[str, Any]:
@@ -42,6 +44,9 @@ def describe(row: Row, protocol: str, texts: dict[str, int]) -> dict[str, Any]:
     ]
     return {
         **{key: row[key] for key in _COPIED},
+        # Rows of format 1 have neither of these.
+        "variant": row.get("variant", variant_name(row["search_enabled"])),
+        "greedy": row.get("greedy", False),
         "outcome": outcome_of(row),
         "broken": [] if row["valid"] else broken_rules(protocol, spans, row["prediction"]),
         "spans": [[author, texts.setdefault(text, len(texts))] for author, text in turns],

@@ -85,7 +85,7 @@ def sample_questions(runs: Sequence[Run], budget: int, wanted: Sequence[str] = (
 
 
 class _SavedQuestions:
-    """It knows where the rollouts of each question are. Runs and splits share a question if its text is the same."""
+    """This index locates each question's rollouts. Runs and splits share a question if its text is the same."""
 
     def __init__(self, runs: Sequence[Run]) -> None:
         self._runs = runs
@@ -93,26 +93,30 @@ class _SavedQuestions:
         self._files = {(number, split): runs[number].rollout_files(SPLITS[split]) for number, split in sources}
         self._labels = [run.visits.set_index(["step", "question_index"]).label.to_dict() for run in runs]
         table = pd.concat(runs[n].summaries(SPLITS[split]).assign(run=n, split=split) for n, split in sources)
-        self._places = table[["run", "split", "step", "question_index", "offset"]].to_numpy()
+        self._locations = table[["run", "split", "step", "question_index", "offset"]].to_numpy()
         self._rows: Mapping[Any, Any] = table.groupby("question").indices
         by_split = {split: sorted(table.question[table.split == split].unique(), key=_identifier) for split in SPLITS}
         self.by_split: dict[str, list[str]] = {split: texts for split, texts in by_split.items() if texts}
         self.texts = list(dict.fromkeys(itertools.chain(*by_split.values())))
 
     def pack(self, text: str) -> Packed:
+        """Texts and squares repeat often, so each is stored once and referred to by its number."""
         texts: dict[str, int] = {}
+        squares: dict[rollouts.Square, int] = {}
         entries, groups = [], []
         for (number, split, step, index), rows in self._groups(text):
             label = self._labels[number].get((step, index), rows[0]["label"]) if split == "train" else None
-            entries.append([number, split, step, index, label, rollouts.marks(rows)])
+            drawn = [squares.setdefault(square, len(squares)) for square in rollouts.squares(rows)]
+            entries.append([number, split, step, index, label, drawn])
             described = [rollouts.describe(row, self._runs[number].config.prompt.protocol, texts) for row in rows]
             groups.append({"golds": rows[0]["golden_answers"], "reason": rows[0]["reason"], "rollouts": described})
         archive = gzip.compress(script_json({"texts": list(texts), "groups": groups}).encode(), 6, mtime=0)
-        return Packed({"id": _identifier(text), "text": text, "groups": entries}, base64.b64encode(archive).decode())
+        entry = {"id": _identifier(text), "text": text, "squares": list(squares), "groups": entries}
+        return Packed(entry, base64.b64encode(archive).decode())
 
     def _groups(self, text: str) -> Iterator[tuple[tuple[int, str, int, int], list[dict[str, Any]]]]:
         offsets: dict[tuple[int, str, int, int], list[int]] = {}
-        for number, split, step, index, offset in self._places[self._rows[text]]:
+        for number, split, step, index, offset in self._locations[self._rows[text]]:
             offsets.setdefault((number, split, step, index), []).append(offset)
         for (number, split, step, index), starts in offsets.items():
             if (path := self._files[number, split].get(step)) and (rows := read_rows(path, starts)):

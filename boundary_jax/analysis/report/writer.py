@@ -36,7 +36,7 @@ _SAMPLE_NOTE_BYTES = 2000
 
 
 def check_report(output: Path) -> None:
-    """It refuses to replace a page that is not a report."""
+    """The check raises InputError if `output` exists and is not a report."""
     check_by_opening(output, "report", "<!doctype html>.*<title>[^<]* · boundary_jax</title>".encode())
 
 
@@ -47,7 +47,7 @@ def write_report(
     questions: Sequence[str] = (),
     page_bytes: int = PAGE_BYTES,
 ) -> None:
-    """It writes the page on these runs. Rollouts get what the rest of the page leaves of `page_bytes`.
+    """The page covers these runs. Their rollouts get what the rest of the page leaves of `page_bytes`.
 
     `evaluations` are outputs of `eval`, which become their runs' tests. A question that contains any of `questions` is
     never left out.

@@ -14,13 +14,17 @@ function explainReward({ reward, parts }) {
   return `Reward ${reward.toFixed(2)}${terms.length ? ` = ${correctness.toFixed(2)} correctness${terms.join("")}` : ""}`;
 }
 
+function explainAdvantage({ greedy, advantage, decisions }) {
+  if (greedy) return "greedy, and so outside the RL loss";
+  if (decisions.length) return ""; // Each span has an advantage of its own, and the rollout's is not used.
+  return advantage === null ? "outside the RL loss" : `advantage ${signed(advantage)}`;
+}
+
 function card(rollout, texts, split) {
   const answer = ["right", "wrong"].includes(rollout.outcome) ? `: ${rollout.prediction.trim()}` : "";
-  const advantage = rollout.advantage === null ? "outside the RL loss" : `advantage ${signed(rollout.advantage)}`;
   const facts = [
     counted(rollout.tool_calls, "search", "searches"),
-    // With decisions, each span has an advantage of its own, and the rollout's is not used.
-    split === "train" && !rollout.decisions.length && advantage,
+    split === "train" && explainAdvantage(rollout),
     ENDINGS[rollout.ending],
   ];
   return make(

@@ -29,6 +29,7 @@ function drawChart(figure) {
   const kind = CHART_KINDS[chart.kind](chart);
   const [holder, readout] = [make("div", "plot"), make("table", "readout")];
   figure.replaceChildren(make("figcaption", "", chart.title), holder, readout);
+  figure.classList.add(chart.kind);
   figure.tabIndex = 0;
   figure.ariaLabel = `${chart.title}. The arrow keys read its values.`;
 

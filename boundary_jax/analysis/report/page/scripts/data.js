@@ -7,9 +7,10 @@ const index = JSON.parse(byId("index").textContent);
 /** A search ignores letter case and spacing. */
 const folded = (text) => text.normalize("NFKC").toLowerCase().trim().replace(/\s+/g, " ");
 
-const questions = index.questions.map(({ id, text, groups }, number) => {
-  const question = { number, text, folded: folded(text) };
-  question.groups = groups.map(([run, split, step, position, label, marks], place) => ({
+const questions = index.questions.map(({ id, text, squares, groups }, number) => {
+  const kinds = squares.map(([outcome, searches, bonuses]) => ({ outcome, searches, bonuses }));
+  const question = { number, text, folded: folded(text), squares: kinds };
+  question.groups = groups.map(([run, split, step, position, label, drawn], place) => ({
     id: [id, run, split, step, position].join("-"),
     run: index.runs[run],
     question,
@@ -17,7 +18,7 @@ const questions = index.questions.map(({ id, text, groups }, number) => {
     split,
     step,
     label,
-    marks: marks.map(([outcome, searches, bonuses]) => ({ outcome, searches, bonuses })),
+    squares: drawn.map((kind) => kinds[kind]),
   }));
   return question;
 });

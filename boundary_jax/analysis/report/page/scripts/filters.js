@@ -8,15 +8,15 @@ const filterForm = byId("filters");
 function setUpFilters() {
   const distinct = (values) => [...new Set(values)].filter((value) => value !== null);
   const ascending = (values) => distinct(values).sort((a, b) => a - b);
-  const marks = allGroups.flatMap((group) => group.marks);
+  const squares = questions.flatMap((question) => question.squares);
   const choices = {
     split: distinct(allGroups.map((group) => group.split)),
     run: index.runs,
     step: ascending(allGroups.map((group) => group.step)),
     label: distinct(allGroups.map((group) => group.label)).sort(),
     outcome: OUTCOMES,
-    searches: ascending(marks.map((mark) => mark.searches)),
-    bonus: [...distinct(marks.flatMap((mark) => mark.bonuses)).sort(), NO_BONUS],
+    searches: ascending(squares.map((square) => square.searches)),
+    bonus: [...distinct(squares.flatMap((square) => square.bonuses)).sort(), NO_BONUS],
   };
   for (const [name, values] of Object.entries(choices)) {
     filterForm.elements[name].append(new Option("any", ""), ...values.map((value) => new Option(value, value)));
@@ -52,15 +52,15 @@ function showFilters(state) {
 function matchingGroups(state) {
   const words = folded(state.question);
   const allows = (name, value) => !state[name] || state[name] === String(value);
-  const allowsMark = ({ outcome, searches, bonuses }) =>
+  const allowsSquare = ({ outcome, searches, bonuses }) =>
     allows("outcome", outcome) &&
     allows("searches", searches) &&
     (bonuses.length ? bonuses : [NO_BONUS]).some((bonus) => allows("bonus", bonus));
-  const anyMark = !(state.outcome || state.searches || state.bonus);
+  const anySquare = !(state.outcome || state.searches || state.bonus);
   return allGroups.filter(
     (group) =>
       ["split", "run", "step", "label"].every((name) => allows(name, group[name])) &&
       group.question.folded.includes(words) &&
-      (anyMark || group.marks.some(allowsMark)),
+      (anySquare || group.squares.some(allowsSquare)),
   );
 }

@@ -7,8 +7,8 @@ let foldedLeftOut = null;
 
 const titleOf = (group) => `${group.run} · ${group.split} · step ${group.step}`;
 
-function squares(group) {
-  return group.marks.map(({ outcome, searches }) => {
+function drawSquares(group) {
+  return group.squares.map(({ outcome, searches }) => {
     const square = make("span", `square ${outcome}`);
     square.role = "img";
     square.title = `${outcome}, ${counted(searches, "search", "searches")}`;
@@ -18,7 +18,7 @@ function squares(group) {
 
 function listEntry(group, place) {
   const facts = make("small", "", [titleOf(group), group.label].filter(Boolean).join(" · "), " ");
-  facts.append(make("span", "key", ...squares(group)));
+  facts.append(make("span", "key", ...drawSquares(group)));
   const entry = make("div", "", make("div", "text", group.question.text), facts);
   Object.assign(entry, { id: `match-${place}`, role: "option", ariaSelected: String(place === listed.place) });
   entry.addEventListener("click", () => {

@@ -1,6 +1,7 @@
 // The open question shows all of its visits, and then what each run did at the open one, side by side.
 "use strict";
 
+const VARIANTS = new Map([["search", "With search"], ["no_search", "Probe, without search"]]);
 let shownGroup = null;
 
 /** The open group comes first. Each other run gives its group that is nearest in steps, in the same split. */
@@ -12,9 +13,9 @@ function comparedGroups(open) {
 }
 
 function visitButton(group, open) {
-  const [only, ...more] = group.marks;
+  const [only, ...more] = group.squares;
   const words = group.label ?? (only && !more.length ? counted(only.searches, "search", "searches") : "");
-  const button = make("button", "", ...squares(group), ` ${words}`);
+  const button = make("button", "", ...drawSquares(group), ` ${words}`);
   // Tab passes over the visits, since the arrow keys of the list reach them too.
   Object.assign(button, { tabIndex: -1, ariaCurrent: String(group === open), title: titleOf(group) });
   button.addEventListener("click", () => changeState({ open: group.id }));
@@ -22,6 +23,7 @@ function visitButton(group, open) {
 }
 
 function visitTable(open) {
+  const runs = index.runs.filter((run) => open.question.groups.some((group) => group.run === run));
   const rows = new Map();
   for (const group of open.question.groups.toSorted((a, b) => bySplit(b, a) || a.step - b.step)) {
     const title = `${group.split}, step ${group.step}`;
@@ -29,12 +31,17 @@ function visitTable(open) {
   }
   const body = [...rows].map(([title, groups]) => {
     const cell = (run) => make("td", "", ...groups.filter((group) => group.run === run).map((g) => visitButton(g, open)));
-    return make("tr", "", make("th", "", title), ...index.runs.map(cell));
+    return make("tr", "", make("th", "", title), ...runs.map(cell));
   });
-  const header = make("tr", "", ...["Visit", ...index.runs].map((text) => make("th", "", text)));
+  const header = make("tr", "", ...["Visit", ...runs].map((text) => make("th", "", text)));
   const box = make("div", "", make("table", "", make("thead", "", header), make("tbody", "", ...body)));
   box.id = "visits";
   return box;
+}
+
+function kindOf({ variant, frozen }) {
+  const kind = VARIANTS.get(variant) ?? `With search, under the prompt “${variant}”`;
+  return frozen ? `${kind}, by the frozen model` : kind;
 }
 
 function groupColumn(group, { groups, texts }) {
@@ -43,8 +50,6 @@ function groupColumn(group, { groups, texts }) {
   const meaning = Object.hasOwn(index.labels, group.label) && !rollouts[0].decisions.length ? index.labels[group.label] : "";
   const column = make("div", "group", make("h3", "", titleOf(group)));
   if (group.label) column.append(make("p", "note", "Label ", make("b", "", group.label), `. ${meaning} ${reason}`));
-  const kindOf = (rollout) =>
-    `${rollout.search_enabled ? "With search" : "Probe, without search"}${rollout.frozen ? ", by the frozen model" : ""}`;
   for (const kind of new Set(rollouts.map(kindOf))) {
     const cards = rollouts.filter((rollout) => kindOf(rollout) === kind).map((r) => card(r, texts, group.split));
     column.append(group.split === "train" ? make("h4", "", kind) : "", make("div", "cards", ...cards));

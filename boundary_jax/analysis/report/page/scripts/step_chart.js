@@ -15,10 +15,13 @@ function stepChart({ steps, series, switches }) {
   function drawSwitches(plot) {
     const { ctx, bbox } = plot;
     ctx.font = `${12 * uPlot.pxRatio}px system-ui, sans-serif`;
+    ctx.textAlign = "left";
     ctx.textBaseline = "bottom";
     ctx.lineWidth = uPlot.pxRatio;
     ctx.setLineDash([4 * uPlot.pxRatio, 3 * uPlot.pxRatio]);
-    for (const { step, colour } of switches) {
+    const alike = switches.every(({ step }) => step === switches[0].step);
+    let free = 0; // The next label starts here at the earliest.
+    for (const { step, colour } of switches.toSorted((a, b) => a.step - b.step)) {
       const x = plot.valToPos(step - 0.5, "x", true);
       if (x < bbox.left || x > bbox.left + bbox.width) continue;
       ctx.strokeStyle = ctx.fillStyle = colour;
@@ -26,10 +29,12 @@ function stepChart({ steps, series, switches }) {
       ctx.moveTo(x, bbox.top);
       ctx.lineTo(x, bbox.top + bbox.height);
       ctx.stroke();
-      // Several labels would overlap, and the page gives each run's step in words too.
-      if (switches.some((other) => other.step !== step)) continue;
-      ctx.textAlign = x < bbox.left + bbox.width / 2 ? "left" : "right";
-      ctx.fillText(`stage 2 from step ${step}`, x, bbox.top - 2);
+      if (alike && free) continue;
+      const label = alike ? `stage 2 from step ${step}` : `${step} `;
+      const { width } = ctx.measureText(label);
+      const start = Math.max(free, Math.min(x, bbox.left + bbox.width - width));
+      ctx.fillText(label, start, bbox.top - 2);
+      free = start + width;
     }
   }
 
@@ -38,7 +43,7 @@ function stepChart({ steps, series, switches }) {
     const places = [...values.keys()].filter((other) => values[other] !== null);
     const [nearest] = places.sort((a, b) => Math.abs(a - place) - Math.abs(b - place));
     if (nearest === undefined) return [exact(null)];
-    return [exact(values[nearest]), nearest === place ? "" : make("small", "", ` at ${steps[nearest]}`)];
+    return [exact(values[nearest]), nearest === place ? "" : make("small", "", `at ${steps[nearest]}`)];
   }
 
   return {

@@ -33,5 +33,5 @@ function decisionTree(decisions, depth = 0, reached = true) {
   });
   const state = decision.confidence === null ? "the rollout broke off" : `confidence ${decision.confidence.toFixed(2)}`;
   const title = make("div", "decision", `Decision ${depth + 1}${reached ? "" : ", only explored"}: ${state}`);
-  return make("div", depth ? "" : "tree", title, make("ul", "", ...branches));
+  return make("div", depth ? "subtree" : "tree", title, make("ul", "", ...branches));
 }
