@@ -71,6 +71,13 @@ def test_a_search_that_was_played_by_chance_stands_for_those_that_were_not():
     assert values[SEARCH] == pytest.approx(values[ANSWER] - 0.1, abs=0.01)
 
 
+def test_the_critic_fits_paths_that_all_broke_off_after_their_search():
+    played = [[Record(features(0), True, 1.0), Record((), False, 0.0)]] * 400
+    confidence, values = Critic(played, 1.0, 0.1, SIGNALS).estimate(features(0), 0)
+    assert confidence > 0.98
+    assert values[SEARCH] == pytest.approx(-1.1, abs=0.05)
+
+
 class Drafting(ScriptedEngine):
     """Each turn has a thought, a drafted answer and a query."""
 
@@ -161,7 +168,10 @@ def test_a_thought_that_never_ends_is_a_wrong_answer_and_no_decision(qwen3):
 def test_earnings_choices_and_span_advantages_worked_by_hand(qwen3):
     _, played = decide(qwen3, Scripted([ANSWER] * 3), turns("blue", "green", "red"), turns("red", "blue", "blue"))
     method = Counterfactual(wrong_cost=2, search_cost=0.25, decision_weight=0.5)
-    (signal,) = method.signal([Group(0, QUESTION, True, tuple(played))], {}, random.Random())
+    sampled = tuple(replace(rollout, greedy=False) for rollout in played)
+    groups = [Group(0, QUESTION, "search", paths) for paths in (sampled, tuple(played))]
+    signal, greedy = method.signal(groups, {}, random.Random())
+    assert (greedy.choices, greedy.span_advantages) == (signal.choices, {})
     assert signal.rewards == [-2, 1]
     assert [(choice.action, choice.earned.get(SEARCH)) for choice in signal.choices] == [
         *[(SEARCH, 0.5), (SEARCH, 0.75), (ANSWER, None)],
@@ -208,7 +218,7 @@ def test_the_gradient_with_branches_equals_the_plain_reference(project, unbroken
                 signal.span_advantages.get(span, 0) * logprob(rollout.prompt, path[:place], span.tokens)
                 for path, first in own
                 for place, span in enumerate(path)
-                if place >= first and span.logprobs
+                if place >= first and span.logprobs and not rollout.greedy
             ]
         for choice in signal.choices:
             rollout = group.trajectories[choice.rollout]
@@ -229,7 +239,7 @@ def test_every_field_has_an_effect(project, unbroken):
         return second.groups, second.signals
 
     others = {"group_size": 1, "wrong_cost": 3.0, "search_cost": 0.5, "explore": 1.0, "decision_weight": 0.0}
-    others |= {"span_weight": 0.0, "signals": ("probability",), "window": 4}
+    others |= {"span_weight": 0.0, "signals": ("probability",), "window": 4, "greedy_share": 0.0}
     usual = behaviour(Counterfactual())
     assert usual == behaviour(Counterfactual())
     for field in fields(Counterfactual):
