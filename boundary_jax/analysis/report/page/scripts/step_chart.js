@@ -5,7 +5,7 @@ function stepChart({ steps, series, switches }) {
   const validated = series.some((line) => line.validation);
   const lines = series.flatMap(({ colour, values, smoothed, validation = [] }) => [
     [values, { stroke: `${colour}40`, points: { show: false } }],
-    [smoothed, { stroke: colour, width: 2, points: { show: steps.length < 4 } }],
+    [smoothed, { stroke: colour, width: 2, points: { show: steps.length < 4, fill: colour } }],
     [
       steps.map((_, place) => validation[place] ?? null),
       { stroke: colour, paths: () => null, points: { show: true, size: 7, width: 1.5, fill: "#fff" } },
@@ -50,7 +50,11 @@ function stepChart({ steps, series, switches }) {
     data: [steps, ...lines.map(([values]) => values)],
     options: {
       series: [{}, ...lines.map(([, style]) => style)],
-      scales: { x: { time: false, range: (_, low, high) => (low < high ? [low, high] : [low - 1, low + 1]) } },
+      scales: {
+        x: { time: false, range: (_, low, high) => (low < high ? [low, high] : [low - 1, low + 1]) },
+        // Left to itself, uPlot would give a line at 0 an axis up to 100.
+        y: { range: (_, low, high) => (low || high ? uPlot.rangeNum(low, high, 0.1, true) : [0, 1]) },
+      },
       cursor: { y: false, points: { show: false } },
     },
     xAxis: { incrs: [1, 10, 100, 1e3, 1e4, 1e5, 1e6].flatMap((power) => [power, 2 * power, 5 * power]) },
