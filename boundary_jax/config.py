@@ -32,7 +32,7 @@ def packaged_configs() -> dict[str, Callable[..., ConfigDict]]:
 
 
 def load_config(source: str) -> ConfigDict:
-    """An export, or a packaged name or a file with an optional variant: `bapo:small`, `my_config.py:qwen2.5-7b`."""
+    """Loads an export's config, or a packaged name or file with an optional variant: `bapo:small`, `my.py:lora`."""
     name, _, variant = source.partition(":")
     packaged = packaged_configs()
     if name not in packaged and (agent := Path(source).expanduser() / "agent.json").is_file():
@@ -50,7 +50,7 @@ def load_config(source: str) -> ConfigDict:
     try:
         return (get_config(variant) if variant else get_config()).lock()
     except (AttributeError, KeyError, TypeError) as error:
-        # How ConfigDict refuses an unknown field or a wrong type. Its message goes on to list every field.
+        # ConfigDict raises these for an unknown field or a wrong type. Its message goes on to list every field.
         cause = [line for n, line in enumerate(str(error).splitlines()) if n == 0 or "Did you mean" in line]
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.name == "get_config"]
         raise InputError(f"config {name}, line {lines[0] if lines else 1}: {' '.join(cause)}") from error
@@ -80,20 +80,14 @@ def _run_file(path: str) -> dict[str, Any]:
 
 
 def restore_config(saved: Mapping[str, Any]) -> ConfigDict:
-    """The config that `to_dict()` and JSON turned into `saved`. Fields added since take their defaults."""
-
-    def with_tuples(value: Any) -> Any:
-        if isinstance(value, Mapping):
-            return {key: with_tuples(item) for key, item in value.items()}
-        return tuple(value) if isinstance(value, list) else value
-
+    """Rebuilds a config that was saved through `to_dict()` and JSON. Fields added since take their defaults."""
     config = base.defaults()
-    config.update(with_tuples(saved))
+    config.update(_map_leaves(lambda value: value, saved))
     return config.lock()
 
 
 def with_overrides(config: ConfigDict, overrides: Mapping[str, Any]) -> ConfigDict:
-    """A copy. A list field also takes one item."""
+    """Returns a copy with the overrides applied. A list field also accepts a single item."""
     config = restore_config(config.to_dict())
     fields = dict(leaves(config))
     for path, value in overrides.items():
@@ -109,7 +103,7 @@ def with_overrides(config: ConfigDict, overrides: Mapping[str, Any]) -> ConfigDi
 
 
 def leaves(config: ConfigDict, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Each field's dotted path and value."""
+    """Yields each field's dotted path and value."""
     for name, value in config.items():
         if isinstance(value, ConfigDict):
             yield from leaves(value, f"{prefix}{name}.")
@@ -118,7 +112,7 @@ def leaves(config: ConfigDict, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def unknown_field(path: str, known: list[str]) -> InputError:
-    """Prefers a field of the same name in another section, then the nearest spelling."""
+    """Returns an error that suggests a field of the same name in another section, or else the nearest spelling."""
     moved = [field for field in known if field.rpartition(".")[2] == path.rpartition(".")[2]]
     (nearest,) = difflib.get_close_matches(path, moved or known, n=1, cutoff=0)
     return InputError(f"unknown config field {path}; the nearest is {nearest}")
@@ -134,20 +128,19 @@ def check_trainable(config: ConfigDict) -> None:
 
 
 def shareable(config: ConfigDict) -> ConfigDict:
-    """Returns a copy to save or show, in which no URL holds a key."""
+    """Returns a copy to save or show, in which no URL holds an API key."""
+    return restore_config(_map_leaves(lambda value: hide_keys(value) if is_url(value) else value, config.to_dict()))
 
-    def hidden(value: Any) -> Any:
-        if isinstance(value, Mapping):
-            return {key: hidden(item) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return tuple(map(hidden, value))
-        return hide_keys(value) if is_url(value) else value
 
-    return restore_config(hidden(config.to_dict()))
+def _map_leaves(change: Callable[[Any], Any], value: Any) -> Any:
+    """Applies `change` inside nested mappings and lists. Lists become tuples, which is what a config holds."""
+    if isinstance(value, Mapping):
+        return {key: _map_leaves(change, item) for key, item in value.items()}
+    return tuple(_map_leaves(change, item) for item in value) if isinstance(value, list | tuple) else change(value)
 
 
 def imported(field: str, path: str) -> Any:
-    """What `module:name` or `file.py:name` stands for."""
+    """Imports the object that `module:name` or `file.py:name` names."""
     file, _, name = path.rpartition(":")
     try:
         return _run_file(file)[name] if file.endswith(".py") else pkgutil.resolve_name(path)

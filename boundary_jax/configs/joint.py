@@ -1,4 +1,4 @@
-"""This project's own method, on BAPO's data and settings. It has been trained on `world` and `small` only."""
+"""This config is the project's own method, on BAPO's settings. It has been trained on `world` and `small` only."""
 
 from ml_collections import ConfigDict
 
@@ -7,8 +7,7 @@ from boundary_jax.rewards.joint import Joint
 
 
 def get_config(variant: str | None = None) -> ConfigDict:
-    config = bapo.paper_settings()
-    config.method = base.method_section(Joint)
+    config = bapo.paper_settings(Joint)
     config.prompt.search = "boxed_idk"
     config = base.choose_variant(config, variant, tuple(base.BACKBONES))
     if variant == "world":

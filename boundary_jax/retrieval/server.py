@@ -1,4 +1,4 @@
-"""The /retrieve protocol of Search-R1's server. Requests that arrive during one search make up the next."""
+"""This server speaks Search-R1's /retrieve protocol. Requests that arrive during one search form the next batch."""
 
 import asyncio
 import json
@@ -6,7 +6,6 @@ import logging
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
 
 from aiohttp import web
 
@@ -14,13 +13,13 @@ from boundary_jax.errors import InputError
 from boundary_jax.retrieval.retriever import Hit, LocalIndex, contents
 
 MAX_BODY_BYTES, MAX_REPLY_BYTES = 16 << 20, 64 << 20
-MAX_QUERIES, MAX_TOP_K, MAX_RESULTS = 16_384, 1000, 1 << 18  # In one request.
+MAX_QUERIES, MAX_TOP_K, MAX_RESULTS = 16_384, 1000, 1 << 18  # These limit one request.
 MAX_WAITING_QUERIES = 1 << 16
 _DEFAULT_TOP_K = 3
 _BATCH_QUERIES = 1024  # A batch takes no more requests once it has this many.
 _GATHER_SECONDS = 0.002
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)
@@ -28,7 +27,7 @@ class _Request:
     queries: list[str]
     top_k: int
     with_scores: bool
-    reply: asyncio.Future[bytes | None]  # None stands for a reply that would be too large.
+    reply: asyncio.Future[web.Response]
 
 
 class _Batcher:
@@ -41,7 +40,7 @@ class _Batcher:
 
     async def retrieve(self, http: web.Request) -> web.Response:
         try:
-            if (http.content_length or 0) > MAX_BODY_BYTES:  # Refused before it is read.
+            if (http.content_length or 0) > MAX_BODY_BYTES:  # The body is refused before it is read.
                 raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, http.content_length or 0)
             request = _Request(*_parse(await http.read()), asyncio.get_running_loop().create_future())
         except web.HTTPRequestEntityTooLarge:
@@ -52,13 +51,7 @@ class _Batcher:
             return _refusal(503, f"at most {MAX_WAITING_QUERIES:,} queries may wait; try again")
         self._waiting.append(request)
         self._arrived.set()
-        try:
-            body = await request.reply
-        except Exception as error:
-            return _refusal(500, f"the search failed: {error}")
-        if body is None:
-            return _refusal(400, f"a reply may have at most {MAX_REPLY_BYTES:,} bytes; ask for fewer passages")
-        return web.Response(body=body, content_type="application/json")
+        return await request.reply
 
     async def running(self, _: web.Application) -> AsyncIterator[None]:
         with ThreadPoolExecutor(1) as thread:
@@ -75,16 +68,13 @@ class _Batcher:
             if not (batch := self._take()):
                 continue
             try:
-                bodies = await asyncio.get_running_loop().run_in_executor(thread, self._answer, batch)
+                replies = await asyncio.get_running_loop().run_in_executor(thread, self._answer, batch)
             except Exception as error:
-                logger.exception("A search failed.")
-                for request in batch:
-                    if not request.reply.done():
-                        request.reply.set_exception(error)
-            else:
-                for request, body in zip(batch, bodies, strict=True):
-                    if not request.reply.done():
-                        request.reply.set_result(body)
+                log.exception("A search failed.")
+                replies = [_refusal(500, f"the search failed: {error}") for _ in batch]
+            for request, reply in zip(batch, replies, strict=True):
+                if not request.reply.done():
+                    request.reply.set_result(reply)
 
     async def _gather(self) -> None:
         """Waits while requests keep coming, so that a burst costs one pass over the index."""
@@ -94,7 +84,7 @@ class _Batcher:
             await asyncio.sleep(_GATHER_SECONDS)
 
     def _take(self) -> list[_Request]:
-        """The oldest request, and others with its top_k, on which approximate results depend."""
+        """Takes the oldest request, and others with the same top_k, since approximate results depend on it."""
         batch, left, size = list[_Request](), [], 0
         for request in self._waiting:
             if request.reply.done():  # Its client has hung up.
@@ -107,26 +97,23 @@ class _Batcher:
         self._waiting = left
         return batch
 
-    def _answer(self, batch: list[_Request]) -> list[bytes | None]:
+    def _answer(self, batch: list[_Request]) -> list[web.Response]:
         ranked = iter(self._index.rank([query for request in batch for query in request.queries], batch[0].top_k))
-        return [self._body([next(ranked) for _ in request.queries], request.with_scores) for request in batch]
+        return [self._reply([next(ranked) for _ in request.queries], request.with_scores) for request in batch]
 
-    def _body(self, ranked: list[list[Hit]], with_scores: bool) -> bytes | None:
-        """It stops reading passages as soon as they are over the limit."""
+    def _reply(self, ranked: list[list[Hit]], with_scores: bool) -> web.Response:
+        """Returns the passages as JSON, or a refusal as soon as those read so far are over the limit."""
         lists, size = [], len('{"result": []}')
         for hits in ranked:
             entries = []
             size += len("[], ")
             for hit in hits:
-                entries.append(json.dumps(self._entry(hit, with_scores)))
+                document = {"id": str(hit.row), "contents": contents(self._index.passages[hit.row])}
+                entries.append(json.dumps({"document": document, "score": hit.score} if with_scores else document))
                 if (size := size + len(entries[-1]) + len(", ")) > MAX_REPLY_BYTES:
-                    return None
+                    return _refusal(400, f"a reply may have at most {MAX_REPLY_BYTES:,} bytes; ask for fewer passages")
             lists.append(f"[{', '.join(entries)}]")
-        return f'{{"result": [{", ".join(lists)}]}}'.encode()
-
-    def _entry(self, hit: Hit, with_score: bool) -> dict[str, Any]:
-        document = {"id": str(hit.row), "contents": contents(self._index.passages[hit.row])}
-        return {"document": document, "score": hit.score} if with_score else document
+        return web.Response(body=f'{{"result": [{", ".join(lists)}]}}'.encode(), content_type="application/json")
 
 
 def _parse(body: bytes) -> tuple[list[str], int, bool]:
@@ -156,7 +143,7 @@ def _refusal(status: int, cause: object) -> web.Response:
 
 
 async def start_server(index: LocalIndex, host: str, port: int) -> web.AppRunner:
-    """Its `addresses` say where it listens, and its `cleanup` stops it."""
+    """Starts a server and returns its runner, whose `addresses` say where it listens and whose `cleanup` stops it."""
     batcher, app = _Batcher(index), web.Application(client_max_size=MAX_BODY_BYTES)
     app.router.add_post("/retrieve", batcher.retrieve)
     app.cleanup_ctx.append(batcher.running)

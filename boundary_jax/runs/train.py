@@ -10,7 +10,7 @@ from ml_collections import ConfigDict
 
 from boundary_jax.errors import DivergenceError
 from boundary_jax.evaluation.evaluator import Evaluator
-from boundary_jax.rewards.stage import State
+from boundary_jax.rewards.method import State
 from boundary_jax.runs.experiment import Experiment, open_experiment
 from boundary_jax.runs.folder import RunFolder
 from boundary_jax.runs.hosts import Hosts
@@ -28,7 +28,8 @@ def train(config: ConfigDict, workdir: str | Path) -> RunFolder:
     """Trains until the steps or the token budget are used, from the folder's latest checkpoint if it has one."""
     run = RunFolder(workdir)
     if jax.process_index() != 0:
-        follow(run)
+        with uninterrupted():  # Process 0 says when to stop, since its checkpoint needs every host.
+            follow(run)
         return run
     with Hosts() as hosts, ThreadPool(1) as background:
         settings = resolve(config, run if run.has_begun() else None)
@@ -80,9 +81,8 @@ def _run_steps(experiment: Experiment, background: ThreadPool) -> None:
             if step % settings.checkpoint.every == 0 or step == progress.best_step() or progress.is_last(step):
                 with uninterrupted():
                     learner.save(*trained, progress.best_step())
-    except BaseException as error:  # A user's method or tool may raise anything.
-        # A signal ends the other hosts too, and a checkpoint needs them all.
-        if trained and learner.hosts.in_sync and (jax.process_count() == 1 or not isinstance(error, KeyboardInterrupt)):
+    except BaseException:  # A user's method or tool may raise anything.
+        if trained and learner.hosts.in_sync:
             learner.save(*trained, progress.best_step())
             log.warning("Stopping. The same command resumes after step %d.", trained[0])
         raise
