@@ -1,4 +1,4 @@
-"""Runs for the notebooks: the user's, or else small ones on the generated world."""
+"""This module gives the notebooks their runs: the user's, or else small ones on the generated world."""
 
 import os
 from collections.abc import Sequence
@@ -7,11 +7,11 @@ from boundary_jax.analysis.runs import Run, open_runs
 from boundary_jax.cache import cache_folder
 from boundary_jax.config import load_config, with_overrides
 
-_STEPS = 60  # Enough to pass the stage switch, and to meet some questions twice.
+_STEPS = 60  # These pass the stage switch, and meet some questions twice.
 
 
 def runs_or_examples(folders: Sequence[str], *configs: str) -> list[Run]:
-    """`folders`, or else those in $BOUNDARY_JAX_RUNS, or else a cached run of each config's world variant."""
+    """The runs are `folders`, or else those in $BOUNDARY_JAX_RUNS, or else a cached world run of each config."""
     if given := list(folders) or list(filter(None, os.environ.get("BOUNDARY_JAX_RUNS", "").split(os.pathsep))):
         return open_runs(given)
     from boundary_jax.runs.train import train
