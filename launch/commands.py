@@ -12,6 +12,7 @@ from absl import flags
 from boundary_jax.cli.arguments import define_config_flag, parse_flags, parse_settings, split_overrides
 from boundary_jax.engines.layouts import JAX_ENGINE_SHARE, SPARE_TOKENS
 from boundary_jax.errors import InputError
+from boundary_jax.retrieval.retriever import EXACT_VARIABLE
 from boundary_jax.runs.folder import RunFolder
 from boundary_jax.runs.wiki18 import or_wiki18
 from boundary_jax.urls import QUERY_VARIABLE, hide_keys, is_hidden
@@ -21,6 +22,7 @@ from processes import Command
 
 LOOPBACK = "127.0.0.1"
 _ROLLOUTS_PER_SERVER = 256  # The config's default suits the JAX engine, which reserves their whole cache.
+_PREFILL_TOKENS = 4096  # SGLang's activations grow with this, and must fit in what neither share takes.
 _SERVED = ("index", "corpus", "encoder")
 _ON_CPU = {"JAX_PLATFORMS": "cpu"}
 
@@ -69,13 +71,16 @@ class Commands:
 
     def _weights_folder(self) -> Path:
         """Several nodes must agree on its name, and a job that starts again must find what a killed one left."""
-        parent = self.settings.rollout.weights_folder or (self.logs if self.several else "/dev/shm")
+        parent = self.settings.rollout.weights_folder or "/dev/shm"
         name = hashlib.sha256(bytes(self.run.path)).hexdigest()[:16] if self.several else secrets.token_hex(8)
         return Path(parent).expanduser().resolve() / f"boundary-jax-{name}"
 
     def prepare(self, output: Path) -> Command:
         overrides = _with(self._overrides, self._retrieval_fields()) if self._options.node else self._overrides
-        return Command([self._program, "prepare", self._config_flag, *overrides, f"--output={output}"], _ON_CPU)
+        arguments = [self._program, "prepare", self._config_flag, *overrides, f"--output={output}"]
+        # It runs on the CPU, but an index that is bound for the servers' GPUs needs no IVF copy.
+        on_gpus = self._options.device == "gpu" and self._options.engine == "sglang"
+        return Command(arguments, _ON_CPU | ({EXACT_VARIABLE: "1"} if on_gpus else {}))
 
     def retriever(self) -> Command | None:
         """The encoder runs on the CPU. The index goes on the servers' GPUs, and counts against their share."""
@@ -93,6 +98,7 @@ class Commands:
         arguments += [f"--context-length={self.settings.rollout.context_tokens + SPARE_TOKENS}"]
         if gpus:
             arguments += [f"--tp-size={len(gpus)}", f"--mem-fraction-static={fraction}"]
+            arguments += [f"--chunked-prefill-size={_PREFILL_TOKENS}"]
         if options.node:
             arguments += ["--host=0.0.0.0"]
         # The spare tokens are never used, so they may lie beyond the model's own context.

@@ -26,3 +26,18 @@ show_help() {
     fi
   done
 }
+
+# Prints the interpreter that makes the environments for a device.
+python_for() {
+  local candidates=(python3 python3.12 python3.13) python
+  [ ! "${PYTHON:-}" ] || candidates=("$PYTHON")
+  for python in "${candidates[@]}"; do
+    # JAX 0.11.1 begins at Python 3.12, and SGLang 0.5.23 has no wheel for 3.14.
+    if [[ $1 != gpu || $("$python" --version 2>/dev/null) =~ ^Python\ 3\.1[23]\. ]]; then
+      echo "$python"
+      return
+    fi
+  done
+  fail "GPUs need Python 3.12 or 3.13, and trying ${candidates[*]} found neither; install one" \
+    "(apt install python3.12-venv, or uv python install 3.12), and set PYTHON to it"
+}

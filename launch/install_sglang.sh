@@ -2,15 +2,18 @@
 # usage: install_sglang.sh VENV gpu|cpu
 # Gives SGLang an environment of its own, once. The CPU one is for tests: Python 3.11 on x86_64 Linux.
 set -euo pipefail
+# shellcheck source=launch/common.sh
+source "$(dirname "$0")/common.sh"
 venv=${1:?usage: install_sglang.sh VENV gpu|cpu} device=${2:?usage: install_sglang.sh VENV gpu|cpu}
 [ -f "$venv/installed-$device" ] && exit 0
 
-"${PYTHON:-python3}" -m venv "$venv"
+python=$(python_for "$device")
+"$python" -m venv "$venv"
 case $device in
   gpu) "$venv/bin/python" -m pip install --quiet sglang==0.5.23 ;;
   cpu)
     # SGLang declares CUDA builds of everything, so its dependencies are listed by hand.
-    "$venv/bin/python" -m pip install --quiet --no-deps --no-compile -r "$(dirname "$0")/sglang-cpu-requirements.txt"
+    "$venv/bin/python" -m pip install --quiet --no-deps --no-compile -r "$launch/sglang-cpu-requirements.txt"
     # Its rotary layer imports this name, and on a CPU never calls it.
     stub=$("$venv/bin/python" -c 'import site; print(site.getsitepackages()[0])')/vllm
     mkdir -p "$stub"

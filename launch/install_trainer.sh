@@ -2,6 +2,8 @@
 # usage: install_trainer.sh VENV gpu|tpu|cpu
 # Installs this checkout in an environment of its own, with the JAX and the FAISS for that device.
 set -euo pipefail
+# shellcheck source=launch/common.sh
+source "$(dirname "$0")/common.sh"
 venv=${1:?usage: install_trainer.sh VENV gpu|tpu|cpu} device=${2:?usage: install_trainer.sh VENV gpu|tpu|cpu}
 case $device in
   gpu) extra='[cuda]' ;;
@@ -11,8 +13,9 @@ case $device in
 esac
 pip() { "$venv/bin/python" -m pip --quiet "$@"; }
 
-"${PYTHON:-python3}" -m venv "$venv"
-pip install --editable "$(cd "$(dirname "$0")/.." && pwd)$extra"
+python=$(python_for "$device")
+"$python" -m venv "$venv"
+pip install --editable "${launch%/*}$extra"
 if [ "$device" = gpu ]; then
   # The two own the same files, and an extra cannot take a dependency away. An earlier try may have left either.
   pip uninstall --yes faiss-cpu faiss-gpu

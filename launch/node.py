@@ -26,16 +26,12 @@ from gpus import ServerMemory
 from processes import Command, Interrupted, Process, Supervisor, is_ready, listens
 
 
-def main() -> int:
+def main(work: Callable[[argparse.Namespace, list[str]], int]) -> int:
     logging.basicConfig(format="node.sh: %(message)s")
-    logging.getLogger("processes").setLevel(logging.INFO)
     options, arguments = _parse()
+    logging.getLogger("processes").setLevel(logging.WARNING if options.check else logging.INFO)
     try:
-        commands = Commands(options, arguments)
-        if options.dry_run:
-            _show(commands, options.setup)
-            return 0
-        return _launch(commands, options)
+        return work(options, arguments)
     except (flags.Error, InputError, OSError) as error:
         logging.error("error: %s", hide_keys_in(str(error)))
         return 2 if isinstance(error, flags.Error) else 1
@@ -47,10 +43,11 @@ def main() -> int:
 def _parse() -> tuple[argparse.Namespace, list[str]]:
     """The flags that node.sh explains, and the rest, which are the config's."""
     parser = argparse.ArgumentParser("node.sh", "%(prog)s --help", add_help=False, allow_abbrev=False)
-    for switch in ("--dry-run", "--setup", "--nopreflight", "--eval"):
+    for switch in ("--dry-run", "--setup", "--nopreflight", "--eval", "--check"):
         parser.add_argument(switch, action="store_true")
-    for name in ("--workdir", "--device", "--engine", "--venv", "--sglang_venv"):
+    for name in ("--device", "--engine", "--venv", "--sglang_venv"):
         parser.add_argument(name, required=True)
+    parser.add_argument("--workdir", required="--check" not in sys.argv)
     numbers = {"--server_tp": SERVER_GPUS, "--restarts": 3, "--port": 30000, "--wait": 1800, "--grace": 600}
     for name, default in (numbers | {"--node": 0}).items():
         parser.add_argument(name, type=int, default=default)
@@ -67,8 +64,8 @@ def _parse() -> tuple[argparse.Namespace, list[str]]:
         parser.error("--server_tp, --port and --wait must be above 0, and --restarts at least 0")
     if not 0 <= options.node < len(options.hosts):
         parser.error(f"--node must count the {len(options.hosts)} --hosts, from 0")
-    if len(options.hosts) > 1 and options.eval:
-        parser.error("--eval runs on one node")
+    if len(options.hosts) > 1 and (options.eval or options.check):
+        parser.error("--eval and --check run on one node")
     if len(options.hosts) > 1 and not (options.dry_run or os.environ.get("SGLANG_API_KEY", "").strip()):
         parser.error("with several nodes the servers leave loopback, so set SGLANG_API_KEY, the same on all")
     return options, arguments
@@ -82,24 +79,42 @@ def _show(commands: Commands, setup: bool) -> None:
         print(*filter(None, [commands.retriever(), *servers, commands.trainer()]), sep="\n")
 
 
-def _launch(commands: Commands, options: argparse.Namespace) -> int:
-    preflight.check_faiss()
-    with ExitStack() as stack:
-        # The folders go only after the processes that use them.
-        folders = stack.enter_context(ExitStack())
-        scratch = Path(folders.enter_context(tempfile.TemporaryDirectory(prefix="launch-", ignore_cleanup_errors=True)))
-        supervisor = stack.enter_context(Supervisor({"TMPDIR": str(scratch)}))
-        status = supervisor.run(Process("prepare", partial(commands.prepare, scratch / "prepared.json")))
-        if status or options.setup:
+def launch(options: argparse.Namespace, arguments: list[str]) -> int:
+    commands = Commands(options, arguments)
+    if options.dry_run:
+        _show(commands, options.setup)
+        return 0
+    with Node(commands, options) as node:
+        if (status := node.prepare()) or options.setup:
             return status
-        prepared = json.loads((scratch / "prepared.json").read_text())
-        _claim(commands, options.node, folders)
-        if not (options.nopreflight or options.node or options.eval):
-            preflight.check_run_folder(commands.run, commands.settings, Path(prepared["model"]), prepared["trained"])
+        node.start_services()
+        return node.supervisor.run(Process("the trainer", commands.trainer), options.grace)
+
+
+class Node(ExitStack):
+    """A context that holds a launch's processes and folders. The folders go only after the processes that use them."""
+
+    def __init__(self, commands: Commands, options: argparse.Namespace) -> None:
+        super().__init__()
+        self._commands, self._options, self._folders = commands, options, self.enter_context(ExitStack())
+        scratch = self._folders.enter_context(tempfile.TemporaryDirectory(prefix="launch-", ignore_cleanup_errors=True))
+        self._prepared = Path(scratch) / "prepared.json"
+        self.supervisor = self.enter_context(Supervisor({"TMPDIR": scratch}))
+
+    def prepare(self) -> int:
+        preflight.check_faiss()
+        return self.supervisor.run(Process("prepare", partial(self._commands.prepare, self._prepared)))
+
+    def start_services(self) -> None:
+        commands, options, prepared = self._commands, self._options, json.loads(self._prepared.read_text())
+        _claim(commands, options.node, self._folders)
+        if not (options.nopreflight or options.eval):
+            if options.node == 0:
+                model = Path(prepared["model"])
+                preflight.check_run_folder(commands.run, commands.settings, model, prepared["trained"])
             if commands.weights:
                 preflight.check_weights_folder(commands.weights.parent, prepared["parameters"], commands.dtype)
-        _start_services(supervisor, commands, options, prepared["model"])
-        return supervisor.run(Process("the trainer", commands.trainer), options.grace)
+        _start_services(self.supervisor, commands, options, prepared["model"])
 
 
 def _claim(commands: Commands, node: int, folders: ExitStack) -> None:
@@ -110,7 +125,9 @@ def _claim(commands: Commands, node: int, folders: ExitStack) -> None:
     except filelock.Timeout as error:
         raise InputError(f"another launch is running in {commands.run.path}") from error
     preflight.check_ports([commands.retriever_port, commands.coordinator_port, *commands.server_ports])
-    if commands.weights and node == 0:
+    if commands.weights and node and commands.settings.rollout.weights_folder:
+        commands.weights.parent.mkdir(parents=True, exist_ok=True)  # It may be node 0's too, so that one cleans it.
+    elif commands.weights:
         shutil.rmtree(commands.weights, ignore_errors=True)
         commands.weights.mkdir(0o700, parents=True)
         folders.callback(shutil.rmtree, commands.weights, ignore_errors=True)
@@ -138,4 +155,4 @@ def _server(commands: Commands, number: int, model: str) -> Callable[[], Command
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(launch))

@@ -2,8 +2,8 @@
 # usage: launch/slurm.sh [--dry-run] [SBATCH OPTION ...] -- --config=CONFIG --workdir=DIR [FLAG OF node.sh ...]
 #
 # Installs and downloads here, then submits a job that runs node.sh on each node, offline. The default is
-# --nodes=2 --gpus-per-node=8, whole nodes. Near its time limit the job goes back in the queue, up to MAX_REQUEUES
-# (20) times, and resumes from its last checkpoint. See docs/launch.md for what the nodes must share.
+# --nodes=2 --gpus-per-node=8, whole nodes. 15 minutes before its time limit the job finishes its step, saves, and goes
+# back in the queue, up to MAX_REQUEUES (20) times. See docs/launch.md for what the nodes must share.
 set -euo pipefail
 # shellcheck source=launch/common.sh
 source "$(dirname "$0")/common.sh"

@@ -2,7 +2,9 @@
 
 import json
 import os
+import re
 import shlex
+import shutil
 import signal
 import socket
 import subprocess
@@ -13,7 +15,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from boundary_jax.retrieval.index_folder import build_index
+from boundary_jax.retrieval.retriever import EXACT_VARIABLE
 from tests.tiny import read_jsonl
 
 LAUNCH = Path(__file__).parents[1] / "launch"
@@ -28,8 +30,9 @@ child = subprocess.Popen(["sh", "-c", "trap '' TERM; exec sleep 100"], stdout=-3
 if role == "prepare":
     sizes = {"model": "a model", "parameters": 1, "trained": 1} | json.loads(os.environ.get("SIZES", "{}"))
     pathlib.Path(flags["--output"]).write_text(json.dumps(sizes))
-if role == "train" and flags.get("--process", "0") == "0":
-    pathlib.Path(flags["--config.rollout.weights_folder"], "left behind").mkdir()
+weights = pathlib.Path(flags.get("--config.rollout.weights_folder", "none"))
+if role == "train" and (weights.exists() or "--process" not in flags):
+    (weights / f"left by {os.getpid()}").mkdir()
 if role == os.environ.get("SAVING"):
     signal.signal(signal.SIGTERM, lambda *_: (home / "saving").touch())
 given = {"argv": sys.argv, "flags": flags, "query": os.environ.get("RETRIEVAL_QUERY")}
@@ -53,6 +56,7 @@ while True:
 NVIDIA_SMI = """
 case $1 in
   *=driver_version) echo "${DRIVER:-580.65.06}" ;;
+  *=compute_cap) echo 9.0 ;;
   *=index) seq 0 1 ;;
   *=memory.total) echo 100000 ;;
   *=memory.used) echo 6000 ;;
@@ -94,13 +98,16 @@ class Node:
             script(home / name, STAND_IN, f"{sys.executable} -S")
         script(home / "trainer/bin/python", f'exec {shlex.quote(sys.executable)} "$@"')
         script(home / "bin/nvidia-smi", NVIDIA_SMI)
+        script(home / "cuda/bin/nvcc", 'echo "$0 $*" >>"$STAND_INS/built"; [[ $BROKEN != nvcc ]]')
+        script(home / "bin/c++", 'echo "$0 $*" >>"$STAND_INS/built"; [[ $BROKEN != c++ ]]')
         (home / "started").touch()
         (home / "weights").mkdir()
         (home / "weights" / "the user's").touch()
-        unset = ("CUDA_VISIBLE_DEVICES", "SGLANG_API_KEY")
+        unset = ("CUDA_VISIBLE_DEVICES", "SGLANG_API_KEY", "CUDA_PATH", "CXX", "PYTHON")
         self.environment = {name: value for name, value in os.environ.items() if name not in unset} | {
             "PATH": f"{home / 'bin'}:{os.environ['PATH']}",
             "STAND_INS": str(home),
+            "CUDA_HOME": str(home / "cuda"),
             "VENV": str(home / "trainer"),
             "SGLANG_VENV": str(home / "sglang"),
         }
@@ -231,6 +238,44 @@ def test_an_old_glibc_is_refused(node):
     assert "needs glibc 2.34 or later" in node.run("node.sh", *node.flags).stderr
 
 
+@pytest.mark.parametrize(
+    ("environment", "cause"),
+    [
+        ({"CUDA_HOME": "/no/toolkit"}, "/no/toolkit/bin/nvcc, which is not there"),
+        ({"BROKEN": "nvcc"}, "cannot compile C++20"),
+        ({"BROKEN": "c++"}, "cannot link against"),
+    ],
+)
+def test_a_node_that_cannot_build_sglangs_kernels_is_refused_before_any_download(node, environment, cause):
+    done = node.run("node.sh", *node.flags, **environment)
+    assert done.returncode == 1 and cause in done.stderr and "set CUDA_HOME" in done.stderr and not node.started()
+    lines = node.run("node.sh", "--check", **environment).stdout.splitlines()
+    assert [line.split()[0] for line in lines] == ["passed", "passed", "FAILED"] and "nvcc" in lines[-1]
+    on_a_login_node = node.run("node.sh", *node.flags, "--setup", **environment)
+    assert on_a_login_node.returncode == 0 and cause in on_a_login_node.stderr
+
+
+@pytest.mark.parametrize(
+    ("variables", "chosen"), [(["CUDA_HOME", "CUDA_PATH"], "CUDA_HOME"), (["CUDA_PATH"], "CUDA_PATH"), ([], "PATH")]
+)
+def test_nvcc_is_found_in_sglangs_order(node, variables, chosen):
+    for name in ("CUDA_HOME", "CUDA_PATH", "PATH"):
+        shutil.copytree(node.home / "cuda", node.home / name)
+    del node.environment["CUDA_HOME"]
+    environment = {name: str(node.home / name) for name in variables}
+    environment["PATH"] = f"{node.home / 'PATH/bin'}:{node.environment['PATH']}"
+    assert node.run("check_nvcc.sh", node.home / "sglang", **environment).returncode == 0
+    compiled, linked = (node.home / "built").read_text().splitlines()
+    assert compiled.startswith(f"{node.home / chosen}/bin/nvcc -std=c++20") and "-arch=sm_90" in compiled
+    assert f"-L{node.home / chosen}/lib64 -lcudart" in linked
+
+
+@pytest.mark.skipif(not Path("/usr/local/cuda/bin/nvcc").exists(), reason="there is no CUDA toolkit")
+def test_a_real_toolkit_builds_the_kernel(node):
+    done = node.run("check_nvcc.sh", node.home / "sglang", CUDA_HOME="/usr/local/cuda", PATH=os.environ["PATH"])
+    assert done.returncode == 0, done.stderr
+
+
 def test_a_port_in_use_is_refused(node):
     with socket.create_server(("127.0.0.1", node.port + 2)):
         node.start()
@@ -267,6 +312,30 @@ def test_a_later_node_waits_for_the_first_and_never_shows_its_key(node):
     assert log == "server has the key [key]\n" and KEY not in node.output + json.dumps(node.started())
 
 
+@pytest.mark.parametrize("users_folder", [False, True])
+def test_a_later_node_cleans_its_own_shared_memory_and_never_a_folder_of_the_users(node, users_folder):
+    node.flags = [*node.flags[: None if users_folder else -1], "--hosts=127.0.0.1,localhost", "--node=1"]
+    (trainer,) = parsed(node.run("node.sh", *node.flags, "--dry-run"), "train")
+    weights = Path(trainer["--config.rollout.weights_folder"])
+    assert weights.parent == (node.home / "weights" if users_folder else Path("/dev/shm"))
+    (weights / "earlier").mkdir(parents=True)
+    try:
+        node.start(SGLANG_API_KEY=KEY)
+        node.await_start("server")
+        with socket.create_server(("127.0.0.1", node.port + 1)):
+            node.await_start("train")
+        assert weights.is_dir() and (weights / "earlier").exists() == users_folder
+        node.end_trainer(0)
+        assert (node.process.wait(60), weights.exists()) == (0, users_folder)
+    finally:
+        shutil.rmtree(weights, ignore_errors=True)
+
+
+def test_a_later_node_checks_its_own_room_for_the_weights(node):
+    node.start("--hosts=127.0.0.1,localhost", "--node=1", SGLANG_API_KEY=KEY, SIZES='{"parameters": 1e18}')
+    assert node.finish() == 1 and "two copies of the weights need" in node.output
+
+
 def test_the_shared_layout_with_wiki18(node):
     flags = ["--config=bapo:qwen2.5-7b", f"--workdir={node.home / 'run'}", "--dry-run"]
     done = node.run("node.sh", *flags, CUDA_VISIBLE_DEVICES="0,1,2,3,4,5,6,7")
@@ -275,9 +344,17 @@ def test_the_shared_layout_with_wiki18(node):
     assert (retriever["JAX_PLATFORMS"], retriever["CUDA_VISIBLE_DEVICES"]) == ("cpu", "0,1,2,3,4,5,6,7")
     assert [server["CUDA_VISIBLE_DEVICES"] for server in servers] == ["0,1", "2,3", "4,5", "6,7"]
     assert {(server["--tp-size"], server["--mem-fraction-static"]) for server in servers} == {("2", "0.3")}
+    assert {server["--chunked-prefill-size"] for server in servers} == {"4096"}
     assert (trainer["CUDA_VISIBLE_DEVICES"], trainer["XLA_PYTHON_CLIENT_MEM_FRACTION"]) == ("0,1,2,3,4,5,6,7", "0.6")
     assert trainer["--config.rollout.weights_folder"].startswith("/dev/shm/")
     assert "0.0.0.0" not in done.stdout and not node.started() and not (node.home / "run").exists()
+
+
+@pytest.mark.parametrize("flag", ["--device=gpu", "--config.rollout.engine=jax", "--device=tpu"])
+def test_prepare_makes_an_ivf_copy_only_of_an_index_that_stays_on_the_cpu(node, flag):
+    done = node.run("node.sh", "--config=bapo:qwen2.5-7b", "--workdir=run", flag, "--dry-run")
+    (prepare,), (retriever,) = parsed(done, "prepare"), parsed(done, "serve")
+    assert (EXACT_VARIABLE in prepare, "--gpu" in retriever) == (flag == "--device=gpu",) * 2
 
 
 def test_the_split_layout_with_an_index_of_the_users(node):
@@ -321,6 +398,7 @@ def test_a_wrong_flag_is_explained(node, flag, cause):
 
 def test_the_gpu_environment_ends_with_one_faiss_and_an_unfinished_one_is_made_again(node):
     maker = """
+    [ "$1" = --version ] && exec echo Python 3.12.1
     [ "$2" = venv ] && mkdir -p "$3/bin" && exec cp "$0" "$3/bin/python"
     echo "${*:4}" >>"$STAND_INS/pip"; [[ ! $OFFLINE || $4 != uninstall ]]"""
     script(node.home / "bin/maker", maker)
@@ -333,6 +411,20 @@ def test_the_gpu_environment_ends_with_one_faiss_and_an_unfinished_one_is_made_a
     assert calls[:-1] == steps * 2 and calls[-1].startswith("install") and "faiss-gpu" in calls[-1]
 
 
+@pytest.mark.parametrize("installer", ["install_trainer.sh", "install_sglang.sh"])
+def test_a_gpu_environment_is_made_by_a_python_that_has_its_wheels(node, installer):
+    def install(device="gpu", **environment):
+        return node.run(installer, node.home / "new", device, **environment)
+
+    for name, version in {"python3": "3.11.7", "python3.13": "3.13.0", "newest": "3.14.0"}.items():
+        script(node.home / "bin" / name, f'[ "$1" = --version ] && exec echo Python {version}; echo {name}; exit 1')
+    script(node.home / "bin/python3.12", "exit 127")  # It is like a shim of pyenv for a version that is not active.
+    assert (install().stdout, install("cpu").stdout) == ("python3.13\n", "python3\n")
+    for python in ("python3", "newest"):
+        refused = install(PYTHON=python)
+        assert (refused.returncode, refused.stdout) == (1, "") and "need Python 3.12 or 3.13" in refused.stderr
+
+
 def test_slurm_dry_run(node):
     flags = ["--config=bapo:small", "--config.retrieval.index=index", f"--workdir={node.home / 'run'}"]
     done = node.run("slurm.sh", "--dry-run", "--nodes=3", "--time=9", "--", *flags, SGLANG_API_KEY=KEY)
@@ -340,7 +432,7 @@ def test_slurm_dry_run(node):
     assert (job["--nodes"], job["--time"], job["--workdir"]) == ("3", "9", str(node.home / "run"))
     assert [trainer.pop("--process") for trainer in trainers] == ["0", "1", "2"]
     assert trainers[0] == trainers[1] == trainers[2] and trainers[0]["--coordinator"] == "node0:30001"
-    assert trainers[0]["--config.rollout.weights_folder"].startswith(str(node.home / "run"))
+    assert trainers[0]["--config.rollout.weights_folder"].startswith("/dev/shm/boundary-jax-")
     assert [server.get("--host") for server in parsed(done, "sglang_server.sh")] == [None, "0.0.0.0", "0.0.0.0"]
     assert len(parsed(done, "serve")) == 1 and KEY not in done.stdout + done.stderr
 
@@ -364,24 +456,34 @@ def test_the_slurm_job_saves_and_then_requeues_itself_near_its_time_limit(node, 
     assert (done.returncode, done.stdout.splitlines()) == (9, expected)
 
 
+def test_the_check_names_what_failed_with_a_remedy_and_leaves_the_users_run_alone(node):
+    python = f'[[ $1 = */check.py ]] && exec {shlex.quote(sys.executable)} "$@"; [[ $1 != */parity.py ]]'
+    script(node.home / "trainer/bin/python", python)
+    node.start("--check", BROKEN="server", TMPDIR=str(node.home))
+    assert node.finish(300) == 1
+    verdicts = re.findall("^(passed|FAILED|skipped)", node.output, re.MULTILINE)
+    assert verdicts == [*["passed"] * 5, "FAILED", "skipped", "skipped", "passed", "FAILED", "passed"], node.output
+    assert "server 0 ended with status 7" in node.output and node.output.count("Remedy: ") == 2
+    assert list(node.home.glob("boundary-jax-check-*/run/launch/server-0-0.log")) and not (node.home / "run").exists()
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(not os.environ.get("BOUNDARY_JAX_TEST_SGLANG"), reason="BOUNDARY_JAX_TEST_SGLANG is not set")
-def test_a_real_run_on_a_cpu_stays_on_loopback_and_keeps_its_key(node, project):
-    build_index(str(project / "corpus.jsonl"), node.home / "index")
-    flags = [f"--config={project / 'tiny.py'}", f"--config.retrieval.index={node.home / 'index'}", "--device=cpu"]
-    flags += ["--config.steps=1", "--config.warm_start.demonstrations=0", "--config.rollout.max_turn_tokens=4"]
-    node.start(*flags, VENV=sys.prefix, SGLANG_VENV=os.environ["BOUNDARY_JAX_TEST_SGLANG"], SGLANG_API_KEY=KEY)
-    eventually(lambda: node.process.poll() is not None or "Starting the trainer" in node.output, 600)
-    assert node.process.poll() is None, node.output
+def test_a_real_check_on_a_cpu_passes_and_stays_on_loopback_and_keeps_its_key(node, tmp_path_factory):
+    scratch = tmp_path_factory.mktemp("tmp")
+    environment = {"VENV": sys.prefix, "SGLANG_VENV": os.environ["BOUNDARY_JAX_TEST_SGLANG"], "TMPDIR": str(scratch)}
+    node.start("--check", "--device=cpu", SGLANG_API_KEY=KEY, PATH=os.environ["PATH"], **environment)
+    eventually(lambda: node.process.poll() is not None or re.search("(passed|FAILED) +train two", node.output), 900)
+    assert "passed   train two" in node.output, node.output
     children = psutil.Process(node.process.pid).children(recursive=True)
     listening = [each.laddr for child in children for each in child.net_connections() if each.status == "LISTEN"]
     assert {address.ip for address in listening} == {"127.0.0.1"}
     assert {node.port, node.port + 2} <= {address.port for address in listening}
     assert not any(KEY in " ".join(child.cmdline()) for child in children)
+    (folder,) = scratch.glob("boundary-jax-check-*")
+    written = "".join(path.read_text() for path in [folder / "run/config.json", *folder.rglob("*.log")])
 
-    assert node.finish(600) == 0, node.output
-    assert not any(child.is_running() for child in children)
-    run = node.home / "run"
-    assert [row["step"] for row in read_jsonl(run / "metrics.jsonl")] == [0, 1]
-    written = "".join(path.read_text() for path in [run / "config.json", *run.glob("launch/*.log")]) + node.output
-    assert "[key]" in written and KEY not in written
+    assert node.finish(900) == 0, node.output
+    assert not any(child.is_running() for child in children) and not folder.exists()
+    assert len(re.findall("^passed", node.output, re.MULTILINE)) == 9 and "update tokens/s" in node.output
+    assert "[key]" in written and KEY not in written + node.output

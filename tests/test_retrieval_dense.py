@@ -15,11 +15,13 @@ import safetensors.numpy
 from boundary_jax.cli.main import run
 from boundary_jax.errors import InputError
 from boundary_jax.model.huggingface import find_model
-from boundary_jax.retrieval import dense, vectors
+from boundary_jax.retrieval import dense, sources, vectors
 from boundary_jax.retrieval.index_folder import build_index, open_folder
+from boundary_jax.retrieval.retriever import EXACT_VARIABLE
 from boundary_jax.retrieval.sources import fingerprint, open_index
 from boundary_jax.retrieval.vectors import shard_over_gpus
 from boundary_jax.trajectory import Passage
+from tests.quick import contents
 from tests.test_retrieval import write_corpus
 from tests.test_server import ask_at_once, serving
 
@@ -84,6 +86,43 @@ def test_pitfall_24_a_smaller_or_faster_index_is_made_from_existing_vectors(corp
     assert isinstance(index.vectors, made) and (kind == "ivf" or index.vectors.hnsw.efSearch == 128)
     assert index.search(queries, 1) == open_folder(flat).search(queries, 1)
     assert len({fingerprint(corpus=None, index=str(folder), cache=tmp_path) for folder in (flat, tmp_path)}) == 2
+
+
+@pytest.mark.parametrize("bare_file", [False, True])
+def test_a_large_flat_index_on_a_cpu_is_searched_through_an_ivf_copy(
+    corpus, flat, tmp_path, monkeypatch, caplog, bare_file
+):
+    where = {"corpus": corpus, "index": str(flat / "index.faiss" if bare_file else flat), "cache": tmp_path}
+    original, queries = contents(flat), [f"{passage.title} {passage.text}" for passage in PASSAGES]
+    exact, exact_fingerprint = open_index(**where, encoder=SMALL), fingerprint(**where)
+    assert isinstance(exact.vectors, faiss.IndexFlat)  # It is small.
+    monkeypatch.setattr(sources, "_LARGE_BYTES", 1000)
+    monkeypatch.setattr(vectors, "_ROWS_PER_LIST", 2)  # With these, the copy misses some of even 40 passages.
+    monkeypatch.setattr(vectors, "_PROBES", 1)
+    monkeypatch.setattr(dense.log, "handlers", [caplog.handler])
+
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(dense.Dense, "_recall", lambda *_: 1 / 0)
+        open_index(**where, encoder=SMALL)
+    assert [path.suffix for path in tmp_path.glob("indexes/ivf-*")] == [".lock"]
+    open_index(**where, encoder=SMALL)
+    monkeypatch.setattr(dense, "write_approximate", None)  # It is made only once.
+    copy = open_index(**where, encoder=SMALL)
+    assert isinstance(copy.vectors, faiss.IndexIVF) and fingerprint(**where) != exact_fingerprint
+    pairs = zip(copy.search(queries, 3), exact.search(queries, 3), strict=True)
+    recall = np.mean([passage in found for found, wanted in pairs for passage in wanted])
+    assert 0.3 < recall < 1 and f"finds {recall:.1%} of the exact top 3" in caplog.messages[-1]
+    assert contents(flat) == original
+
+    with monkeypatch.context() as patch:
+        patch.setattr(faiss, "get_num_gpus", lambda: 1)
+        patch.setattr(dense, "shard_over_gpus", lambda index: index)
+        on_gpu, kept_off = (open_index(**where, encoder=SMALL, gpu=gpu).vectors for gpu in (True, False))
+        assert isinstance(on_gpu, faiss.IndexFlat) and isinstance(kept_off, faiss.IndexIVF)
+        assert fingerprint(**where) == exact_fingerprint
+    monkeypatch.setenv(EXACT_VARIABLE, "1")
+    assert isinstance(open_index(**where, encoder=SMALL).vectors, faiss.IndexFlat)
+    assert fingerprint(**where) == exact_fingerprint
 
 
 def test_an_interrupted_build_embeds_only_what_is_left(corpus, flat, tmp_path, monkeypatch):

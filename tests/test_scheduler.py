@@ -1,19 +1,27 @@
 """The open scheduler, and rollouts that branch from a saved state."""
 
 import threading
+from concurrent.futures import Future
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import boundary_jax
+from boundary_jax import schema
+from boundary_jax.data.questions import read_questions
 from boundary_jax.engines.cached_model import CachedModel
 from boundary_jax.engines.engine import GREEDY, Failure, Sampling
 from boundary_jax.errors import InputError, ServiceError
 from boundary_jax.rewards.advantages import center
 from boundary_jax.rewards.grpo import Grpo
 from boundary_jax.rewards.method import Draw, Signal
+from boundary_jax.rollout import collector
 from boundary_jax.rollout.episode import Task
+from boundary_jax.runs.folder import RunFolder
+from boundary_jax.runs.policy import load_agent
+from boundary_jax.runs.settings import resolve
 from boundary_jax.training.examples import minibatches
 from boundary_jax.training.packing import pack
 from boundary_jax.training.settings import LossSettings
@@ -72,6 +80,47 @@ def test_decoding_goes_on_while_a_search_waits(qwen3, monkeypatch, ordered):
     assert not agent.retriever.calls
     release.set()
     assert drain(scheduler)[0].outcome.searches == 1
+
+
+def test_a_step_makes_a_tenth_as_many_calls_as_queries_and_decodes_meanwhile(trained, monkeypatch):
+    """The retriever is as slow as one can be: it answers only once the scheduler has stopped to wait for it."""
+    run = RunFolder(trained)
+    config = run.config()
+    config.rollout.concurrency = schema.Rollout().concurrency
+    agent, _ = load_agent(resolve(config), run)
+    awaited, decodes, lots, calls = threading.Semaphore(0), [], [], []
+    decode, look_up, search = agent.engine.collect, agent.retriever.search, agent.retriever.retriever.search
+
+    class Awaited(Future):
+        def exception(self):
+            awaited.release()
+            return super().exception()
+
+    def slowly(queries, top_k):
+        before = len(decodes)
+        assert awaited.acquire(timeout=300)
+        lots.append((len(queries), len(decodes) - before))
+        return look_up(queries, top_k)
+
+    monkeypatch.setattr("boundary_jax.rollout.scheduler.Future", Awaited)
+    monkeypatch.setattr(agent.engine, "collect", lambda: decodes.append(1) or decode())
+    monkeypatch.setattr(agent.retriever, "search", slowly)
+    monkeypatch.setattr(agent.retriever.retriever, "search", lambda *args: calls.append(1) or search(*args))
+    questions = read_questions(config.data.train[0])[:16]
+    replace(batches(agent, Grpo(group_size=8), questions), temperature=0.5).sample(1, {"stage": 1})
+    queries, meanwhile = map(sum, zip(*lots, strict=True))
+    print(queries, len(calls), lots, len(decodes))
+    assert 0 < len(calls) <= queries / 10
+    assert len(lots) <= queries / 4  # This many calls would be made if no query were ever repeated.
+    assert meanwhile >= len(lots)
+
+
+def test_stragglers_are_the_last_tenth_of_a_lot(qwen3, trained, monkeypatch):
+    agent = scripted(tiny.environment(qwen3), [ANSWER])
+    clock = iter([*range(18), 30, 57])
+    monkeypatch.setattr(collector, "time", SimpleNamespace(monotonic=lambda: next(clock)))
+    assert batches(agent, Grpo(group_size=20), [QUESTION]).sample(1, {"stage": 1}).straggler_seconds == 57 - 17
+    assert all("seconds/stragglers" in row for row in RunFolder(trained).metrics()[1:])
 
 
 def test_a_branch_continues_the_exact_ids_and_its_opening_carries_no_loss(qwen3):

@@ -2,6 +2,8 @@
 
 import itertools
 import os
+import re
+import resource
 import signal
 import subprocess
 import sys
@@ -35,6 +37,7 @@ from boundary_jax.runs.policy import load_agent
 from boundary_jax.runs.settings import resolve
 from boundary_jax.training.checkpoints import saved_steps
 from tests import sglang, tiny
+from tests.test_launch import eventually
 from tests.test_training import metrics, train, weights
 
 pytestmark = pytest.mark.slow
@@ -305,30 +308,49 @@ def test_overlap_samples_from_weights_that_are_one_step_old(server, project, tmp
     assert gaps[0] < 1e-4 < min(gaps[1:])
 
 
-def test_two_hosts_train_and_one_goes_on_from_their_checkpoint(server, project, tmp_path):
-    command = [
-        sys.executable,
-        "-m",
-        "boundary_jax",
-        "train",
-        f"--config={project / 'tiny.py'}",
-        f"--workdir={tmp_path}",
-    ]
-    command += [*on(server.url), "--config.steps=2", "--config.mesh.fsdp=2", "--config.mesh.tensor=2"]
-    command += ["--config.loss.kl=0.01", f"--coordinator=127.0.0.1:{sglang.free_port()}", "--processes=2"]
-    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "2"}
-    hosts = [subprocess.Popen([*command, f"--process={n}"], env=environment, stdout=subprocess.PIPE) for n in (0, 1)]
-    try:
-        tables = [b"after (step 2)" in host.communicate(timeout=900)[0] for host in hosts]
-    finally:
-        for host in hosts:
-            host.kill()
-    assert ([host.returncode for host in hosts], tables) == ([0, 0], [True, False])
-    assert [row["logprob_gap"] < 1e-4 for row in metrics(tmp_path)[1:]] == [True, True]
-    assert np.any(weights(tmp_path)["norm.weight"] != weights(tmp_path, 0)["norm.weight"])
-    one_host = ["--config.steps=3", "--config.mesh.fsdp=1", "--config.mesh.tensor=1"]
-    assert run(["train", f"--workdir={tmp_path}", *one_host]) == 0
-    assert metrics(tmp_path)[3]["kl"] > 0
+def test_two_hosts_finish_and_save_a_slow_step_on_a_signal_and_two_or_one_go_on(server, project, warm, tmp_path):
+    workdir, events = tmp_path / "run", tmp_path / "events"
+    flags = [f"--config={project / 'tiny.py'}", f"--workdir={workdir}", *on(server.url), "--config.steps=3"]
+    flags += [f"--config.model.name={warm.start}", "--config.warm_start.demonstrations=0", "--config.loss.kl=0.01"]
+    flags += ["--config.data.questions_per_step=2", "--config.checkpoint.every=50", "--processes=2"]
+    flags += ["--config.mesh.fsdp=2", "--config.mesh.tensor=2"]
+    events.touch()
+
+    def launch(slow_update=0):
+        """Returns each launcher's status and whether it printed the final table. A slow update gets a signal."""
+        command = [sys.executable, "-m", "tests.watched_host", events, str(slow_update), "train", *flags]
+        command += [f"--coordinator=127.0.0.1:{sglang.free_port()}"]
+        options = {"env": os.environ | {"JAX_NUM_CPU_DEVICES": "2"}, "cwd": sglang.LAUNCH.parent}
+        hosts = [subprocess.Popen([*command, f"--process={n}"], stdout=subprocess.PIPE, **options) for n in (0, 1)]
+        try:
+            if slow_update:
+                eventually(lambda: hosts[0].poll() or events.read_text().count("enters step") == 2 * slow_update, 900)
+                assert not saved_steps(workdir / "checkpoints")
+                for host in hosts:
+                    host.terminate()
+            return [(b"after (step 3)" in host.communicate(timeout=900)[0], host.returncode) for host in hosts]
+        finally:
+            for host in hosts:
+                host.kill()
+
+    assert launch(slow_update=2) == [(False, 128 + signal.SIGTERM)] * 2
+    assert saved_steps(workdir / "checkpoints") == [2]
+    before = RunFolder(workdir).metrics()
+    assert launch() == [(True, 0), (False, 0)]
+    assert RunFolder(workdir).metrics()[:3] == before
+    assert [row["logprob_gap"] < 1e-4 for row in metrics(workdir)[1:]] == [True] * 3
+    assert np.any(weights(workdir)["norm.weight"] != weights(workdir, 0)["norm.weight"])
+
+    # Each step is sampled once, and meanwhile the other host is in no collective and enters none.
+    samplings = list(re.finditer("0 enters sample\n(.*?)0 leaves sample", events.read_text(), re.DOTALL))
+    assert [sampling[1] for sampling in samplings] == [""] * 3
+    for sampling in samplings:
+        earlier = sampling.string[: sampling.start()]
+        assert earlier.count("1 enters broadcast") == earlier.count("1 leaves broadcast") > 0
+
+    one_host = ["--config.steps=4", "--config.mesh.fsdp=1", "--config.mesh.tensor=1"]
+    assert run(["train", f"--workdir={workdir}", *one_host]) == 0
+    assert metrics(workdir)[4]["kl"] > 0
 
 
 def test_a_server_killed_mid_step_and_restarted_gets_the_weights_again(server, project, tmp_path, capsys):
@@ -382,6 +404,15 @@ def test_weights_are_written_in_bfloat16_with_lora_merged(qwen3, tmp_path):
     np.testing.assert_allclose(snapshot.weight_sample.astype(float), merged[:16], rtol=2**-8)
     table = tiny.torch_logprobs(tiny.torch_model(snapshot.folder), snapshot.probe)
     assert np.abs(table[range(len(snapshot.logprobs)), snapshot.probe[1:]] - snapshot.logprobs).mean() < 0.1
+
+
+@pytest.mark.parametrize(("soft", "hard", "raised"), [(1024, 9999, 3072), (1024, 2000, 2000), (5000, 9999, None)])
+def test_the_limit_of_open_files_rises_with_the_concurrency_and_never_falls(monkeypatch, soft, hard, raised):
+    limits = []
+    monkeypatch.setattr(resource, "getrlimit", lambda _: (soft, hard))
+    monkeypatch.setattr(resource, "setrlimit", lambda *args: limits.append(args))
+    SglangEngine([], None, frozenset(), 1024)
+    assert limits == ([(resource.RLIMIT_NOFILE, (raised, hard))] if raised else [])
 
 
 def test_timeouts_grow_with_load():

@@ -1,8 +1,10 @@
 """This engine samples from SGLang servers. Only token ids cross the wire, and a failed request is never a result."""
 
 import contextlib
+import logging
 import math
 import queue
+import resource
 import threading
 import uuid
 import zlib
@@ -20,6 +22,9 @@ from boundary_jax.trajectory import Tokens
 
 _POLL_SECONDS = 0.05
 _PROMPTS_PER_REQUEST = 16  # This bounds how many prompts' servers are remembered.
+_OTHER_FILES = 1024  # The rest of the process keeps the usual limit for itself.
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)
@@ -35,6 +40,16 @@ def timeout_seconds(new_tokens: int, in_flight: int) -> float:
     return 60 + new_tokens * (0.25 + in_flight / 128)
 
 
+def allow_sockets(count: int) -> None:
+    """Raises the soft limit of open files, which is often 1,024, as far as these need and the hard limit allows."""
+    needed, (soft, hard) = count + _OTHER_FILES, resource.getrlimit(resource.RLIMIT_NOFILE)
+    allowed = needed if hard == resource.RLIM_INFINITY else min(needed, hard)
+    if soft != resource.RLIM_INFINITY and soft < allowed:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
+    if allowed < needed:
+        log.warning("Up to %d files may be open, above the limit of %d; raise `ulimit -Hn`.", needed, hard)
+
+
 class SglangEngine:
     def __init__(
         self, servers: Sequence[Server], snapshots: Snapshots, end_tokens: frozenset[int], concurrency: int
@@ -43,6 +58,7 @@ class SglangEngine:
         self._snapshot: Snapshot | None = None
         self._calls: dict[int, _Call] = {}
         self._finished = queue.SimpleQueue[tuple[_Call, Completion | Failure]]()
+        allow_sockets(2 * concurrency)  # A request has one, and its abort another.
         self.reset()
 
     def load(self, weights: Weights, version: int) -> None:

@@ -1,23 +1,29 @@
 """Dense retrieval searches E5 embeddings in a FAISS index."""
 
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 
 import faiss
+import filelock
 import numpy as np
 from jaxtyping import Float
 
+from boundary_jax.data.jsonl import write_atomically
 from boundary_jax.errors import InputError
 from boundary_jax.model.encoder import Advance, Encoder
 from boundary_jax.model.huggingface import find_model
-from boundary_jax.retrieval.retriever import Hit, LocalIndex, contents
-from boundary_jax.retrieval.vectors import nearest, open_vectors, shard_over_gpus
+from boundary_jax.retrieval.retriever import EXACT_VARIABLE, Hit, LocalIndex, contents
+from boundary_jax.retrieval.vectors import nearest, open_vectors, shard_over_gpus, write_approximate
 from boundary_jax.trajectory import Passage
 
 _QUERY_PREFIX, _PASSAGE_PREFIX = "query: ", "passage: "
 _SAMPLES, _MISSES_ALLOWED = 16, 0.25  # An approximate index may miss a few.
 # A related encoder can retrieve the right passage, but at a low cosine. Compression lowers it too.
 _EXACT_COSINE, _COMPRESSED_COSINE = 0.9, 0.7
+_RECALL_QUERIES, _RECALL_DEPTH, _QUERY_WORDS = 256, 3, 8
+
+log = logging.getLogger(__name__)
 
 
 class E5:
@@ -71,8 +77,7 @@ class Dense(LocalIndex):
 
     def check(self) -> None:
         """Checks that sample passages retrieve themselves, which they do not under another encoder, corpus or order."""
-        rows = np.unique(np.linspace(0, len(self.passages) - 1, _SAMPLES).astype(int))
-        samples = [self.passages[row] for row in rows]
+        samples = self._samples(_SAMPLES)
         depth = max(1, min(100, len(self.passages) // 20))  # This passes near copies, but is too shallow for luck.
         ranked = self._nearest(self._encoder.passages(samples), depth)
         found = [[self.passages[hit.row] for hit in hits if hit.score > self._least_cosine] for hits in ranked]
@@ -82,3 +87,35 @@ class Dense(LocalIndex):
                 f"{self._path} was not made from this corpus, in this order, by the encoder {self._encoder.name}: "
                 f"{misses} of {len(samples)} sample passages do not retrieve themselves"
             )
+
+    def through_ivf(self, path: Path) -> "Dense":
+        """Returns an IVF copy of this flat index, which is made at `path` once, and logs its measured recall."""
+        partial, recall = path.with_suffix(".partial"), path.with_suffix(".recall")
+        advice = f"Set {EXACT_VARIABLE}=1 to scan every vector instead."
+        with filelock.FileLock(path.with_suffix(".lock")):  # Runs that start together wait for one build.
+            if not (path.exists() and recall.exists()):
+                log.info("%s is slow to scan on a CPU, so an IVF copy is made, once: %s. %s", self._path, path, advice)
+                try:
+                    write_approximate(partial, "ivf", self.vectors)
+                    copy = Dense(self.passages, partial, self._encoder)
+                    copy.check()
+                    write_atomically(recall, str(copy._recall(self)))
+                    partial.replace(path)
+                finally:
+                    partial.unlink(missing_ok=True)
+        found = f"{float(recall.read_text()):.1%} of the exact top {_RECALL_DEPTH} for sample passages' first words"
+        log.warning("Searching an IVF copy of %s, which finds %s. %s", self._path, found, advice)
+        return Dense(self.passages, path, self._encoder)
+
+    def _recall(self, exact: "Dense") -> float:
+        """Returns the share of the exact hits that this index finds too. Its queries are short, as a policy's are."""
+        texts = [" ".join(f"{p.title} {p.text}".split()[:_QUERY_WORDS]) for p in self._samples(_RECALL_QUERIES)]
+        queries = self._encoder.queries(texts)
+        found, wanted = (
+            {(number, hit.row) for number, hits in enumerate(index._nearest(queries, _RECALL_DEPTH)) for hit in hits}
+            for index in (self, exact)
+        )
+        return len(found & wanted) / len(wanted)
+
+    def _samples(self, count: int) -> list[Passage]:
+        return [self.passages[row] for row in np.unique(np.linspace(0, len(self.passages) - 1, count).astype(int))]

@@ -18,8 +18,9 @@ if TYPE_CHECKING:
     from boundary_jax.retrieval.dense import E5
 
 FORMAT_VERSION = 2
-_MANIFEST, _LOCK, _VECTORS, _EXACT = "index.json", ".lock", "index.faiss", "exact.faiss"
-_DATA_FILES = ("passages.*", "terms.*", "postings.*", _VECTORS)
+VECTORS = "index.faiss"
+_MANIFEST, _LOCK, _EXACT = "index.json", ".lock", "exact.faiss"
+_DATA_FILES = ("passages.*", "terms.*", "postings.*", VECTORS)
 
 log = logging.getLogger(__name__)
 
@@ -85,7 +86,7 @@ def _write_vectors(folder: Path, kind: str, e5: "E5", given: Path | None) -> Non
     from boundary_jax.retrieval.vectors import write_approximate, write_flat
 
     passages = PassageStore(folder)
-    exact = given or folder / (_VECTORS if kind == "flat" else _EXACT)
+    exact = given or folder / (VECTORS if kind == "flat" else _EXACT)
     if not given:
         write_flat(exact, len(passages), e5.width, lambda rows, advance: e5.passages(passages[rows], advance))
     if kind != "flat":
@@ -94,8 +95,8 @@ def _write_vectors(folder: Path, kind: str, e5: "E5", given: Path | None) -> Non
             raise InputError(f"{exact} is not a flat index, but an {type(source.vectors).__name__}")
         if given:
             source.check()
-        write_approximate(folder / _VECTORS, kind, source.vectors)
-    Dense(passages, folder / _VECTORS, e5).check()
+        write_approximate(folder / VECTORS, kind, source.vectors)
+    Dense(passages, folder / VECTORS, e5).check()
 
 
 def load_encoder(name: str | None) -> "E5":
@@ -117,7 +118,7 @@ def open_folder(folder: Path, encoder: str | None = None, gpu: bool = True) -> L
 
     e5 = load_encoder(encoder or manifest["encoder"]["name"])
     _check_encoder(folder, manifest, e5)
-    return Dense(PassageStore(folder), folder / _VECTORS, e5, gpu)
+    return Dense(PassageStore(folder), folder / VECTORS, e5, gpu)
 
 
 def is_built(folder: Path) -> bool:

@@ -10,6 +10,7 @@ from boundary_jax.trajectory import Passage
 
 KINDS = ("bm25", "flat", "ivf", "hnsw")
 DEFAULT_ENCODER = "intfloat/e5-base-v2"  # Search-R1's e5_Flat.index was made with this encoder.
+EXACT_VARIABLE = "BOUNDARY_JAX_EXACT_SEARCH"  # If it is 1, a CPU scans even a large flat index.
 MAX_QUERY_CHARACTERS = 10_000  # A longer query is cut, not refused: a rambling policy must not end its run.
 
 

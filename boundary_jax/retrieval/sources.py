@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import os
 import time
 from pathlib import Path
 
@@ -14,11 +15,12 @@ from boundary_jax.digests import digest, package_digest
 from boundary_jax.errors import InputError
 from boundary_jax.retrieval import index_folder
 from boundary_jax.retrieval.client import RemoteRetriever
-from boundary_jax.retrieval.retriever import LocalIndex, Retriever
+from boundary_jax.retrieval.retriever import EXACT_VARIABLE, LocalIndex, Retriever
 from boundary_jax.retrieval.store import PassageStore, passages_digest
 
 _SETTLED_SECONDS = 2  # A file as new as this could change again within one tick of its file system's clock.
 _SAMPLES, _SAMPLE_BYTES = 256, 16_384
+_LARGE_BYTES = 4 << 30  # A CPU takes about a second to scan this much for one query.
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +41,29 @@ def open_retriever(
 def open_index(corpus: str | None, index: str | None, encoder: str | None, cache: Path, gpu: bool = True) -> LocalIndex:
     """Opens an index folder, a FAISS file with its corpus, or BM25 over a corpus. What it derives goes in `cache`."""
     path = _index_path(corpus, index)
+    opened = _open_as_given(corpus, path, encoder, cache, gpu)
+    if not (flat := _too_slow_to_scan(path, gpu)):
+        return opened
+    from boundary_jax.retrieval.dense import Dense
+
+    assert isinstance(opened, Dense)
+    name = digest([_sampled_digest(flat), flat.stat().st_mtime_ns])[:32]
+    return opened.through_ivf(cache / "indexes" / f"ivf-{name}.faiss")
+
+
+def _too_slow_to_scan(path: Path | None, gpu: bool) -> Path | None:
+    """Returns the index's FAISS file if it is flat, large and left on the CPU, unless the user wants exact search."""
+    file = path / index_folder.VECTORS if path and path.is_dir() else path
+    if os.environ.get(EXACT_VARIABLE) == "1" or not (file and file.exists()) or file.stat().st_size < _LARGE_BYTES:
+        return None
+    import faiss
+
+    from boundary_jax.retrieval.vectors import open_vectors
+
+    return file if not (gpu and faiss.get_num_gpus()) and isinstance(open_vectors(file), faiss.IndexFlat) else None
+
+
+def _open_as_given(corpus: str | None, path: Path | None, encoder: str | None, cache: Path, gpu: bool) -> LocalIndex:
     if path and path.is_dir():
         if corpus:
             index_folder.check_corpus(path, index_folder.read_manifest(path), corpus, _corpus_digest(corpus, cache))
@@ -61,12 +86,13 @@ def open_index(corpus: str | None, index: str | None, encoder: str | None, cache
 def fingerprint(*, corpus: str | None, index: str | None, cache: Path) -> str:
     """Returns a digest of what is searched, wherever it lies. A corpus has the fingerprint of its BM25 index."""
     path = _index_path(corpus, index)
+    approximated = ["ivf"] if _too_slow_to_scan(path, gpu=True) else []  # It finds other passages.
     if path and path.is_dir():
         manifest = index_folder.read_manifest(path)
         encoder = [manifest["encoder"]["sha256"]] if "encoder" in manifest else []
-        return digest([manifest["corpus"]["sha256"], manifest["kind"], *encoder])
+        return digest([manifest["corpus"]["sha256"], manifest["kind"], *encoder, *approximated])
     assert corpus
-    return digest([_corpus_digest(corpus, cache), _sampled_digest(path) if path else "bm25"])
+    return digest([_corpus_digest(corpus, cache), _sampled_digest(path) if path else "bm25", *approximated])
 
 
 def has_old_words(index: str | None) -> bool:

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -17,6 +18,8 @@ from boundary_jax.trajectory import Group, Question, Trajectory, variant_name
 
 Sample = Callable[[Sequence[tuple[Question, Draw]]], list[Trajectory]]  # It gives one rollout for each pair.
 
+_STRAGGLERS_ONE_IN = 10
+
 
 class Batch(NamedTuple):
     groups: list[Group]
@@ -24,6 +27,7 @@ class Batch(NamedTuple):
     sampled_tokens: int  # It counts those of discarded rollouts too.
     search_retries: int
     stage: int
+    straggler_seconds: float  # It is summed over the lots of rollouts, each of which waits for its own last tenth.
 
 
 @dataclass(frozen=True)
@@ -48,14 +52,17 @@ class Collector:
     def sample(self, step: int, state: State) -> Batch:
         drawn: list[Trajectory] = []
         retries, agent = self._retries(), replace(self.agent, decider=self.method.decider(state, training=True))
-        scheduler = agent.scheduler()
+        scheduler, sampling = agent.scheduler(), Sampling(self.temperature)
+        waits: list[float] = []
 
         def sample(wanted: Sequence[tuple[Question, Draw]]) -> list[Trajectory]:
             tasks = [
                 Task(question, variant_name(d.variant), (self.seed, step, n), tuple(d.prefix), d.opening, d.greedy)
                 for n, (question, d) in enumerate(wanted, start=len(drawn))
             ]
-            drawn.extend(agent.run(tasks, Sampling(self.temperature), scheduler=scheduler))
+            ends: list[float] = []
+            drawn.extend(agent.run(tasks, sampling, lambda _: ends.append(time.monotonic()), scheduler))
+            waits.append(straggler_seconds(ends))
             return drawn[len(drawn) - len(tasks) :]
 
         groups: list[Group] = []
@@ -77,7 +84,7 @@ class Collector:
             signals = [
                 dapo.penalize_length(*pair, limit, self.overlong_share) for pair in zip(groups, signals, strict=True)
             ]
-        return Batch(groups, signals, sampled_tokens(drawn), self._retries() - retries, state["stage"])
+        return Batch(groups, signals, sampled_tokens(drawn), self._retries() - retries, state["stage"], sum(waits))
 
     def _retries(self) -> int:
         return getattr(self.agent.retriever, "retries", 0)
@@ -92,6 +99,11 @@ def sampled_tokens(rollouts: Sequence[Trajectory]) -> int:
     decisions = [decision for rollout in rollouts for decision in rollout.decisions]
     spans.update(decision.repeated_query for decision in decisions if decision.repeated_query)
     return sum(len(span.logprobs) for span in spans) + sum(decision.fork is not None for decision in decisions)
+
+
+def straggler_seconds(ends: Sequence[float]) -> float:
+    """Returns how long the last tenth of the rollouts ran on alone, given the times at which all ended, in order."""
+    return ends[-1] - ends[-1 - len(ends) // _STRAGGLERS_ONE_IN] if ends else 0.0
 
 
 def sample_groups(sample: Sample, method: Method, questions: Sequence[Question], state: State) -> list[Group]:

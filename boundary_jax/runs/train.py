@@ -53,6 +53,7 @@ def _run_steps(experiment: Experiment, background: ThreadPool) -> None:
             with logger.timed("rollout"):
                 batch = upcoming.get() if upcoming else collector.sample(step, state)
             logger.add_batch(step, batch)
+            logger.add({"seconds/stragglers": round(batch.straggler_seconds, 3)})
             progress.sampled_tokens += batch.sampled_tokens
             state = settings.method.remember(state, batch.groups)
             if settings.rollout.overlap and not progress.is_last(step):
