@@ -6,8 +6,8 @@
 #
 # $PYTHON (default python3) needs this project's dependencies, with torch, peft and pytest. For an image that has the
 # usual machine-learning packages, put the rest in $WHEELS (default .wheels) beforehand:
-#   pip download --no-deps --only-binary=:all: --python-version=3.12 --dest=.wheels \
-#     ml-collections platformdirs PyStemmer tenacity tensorboardX
+#   pip download --no-deps --only-binary=:all: --dest=.wheels \
+#     icu4py ml-collections platformdirs PyStemmer tenacity tensorboardX
 set -uo pipefail
 # shellcheck source=launch/common.sh
 source "$(dirname "$0")/../launch/common.sh"
@@ -20,9 +20,7 @@ shopt -s nullglob
 packages=$scratch/packages
 mkdir "$packages"
 for wheel in "${WHEELS:-.wheels}"/*.whl; do "$python" -m zipfile --extract "$wheel" "$packages"; done
-cp -r boundary_jax "$packages"
-export PYTHONPATH=$packages HF_HUB_OFFLINE=1 XLA_PYTHON_CLIENT_PREALLOCATE=false XLA_PYTHON_CLIENT_MEM_FRACTION=0.9
-export PYTHONSAFEPATH=1 # So that the checkout, whose configs lie elsewhere, does not hide that copy.
+export PYTHONPATH=$PWD:$packages HF_HUB_OFFLINE=1 XLA_PYTHON_CLIENT_PREALLOCATE=false XLA_PYTHON_CLIENT_MEM_FRACTION=0.9
 
 step() {
   local name=$1 seconds=$2

@@ -2,7 +2,7 @@
 # usage: benchmarks/gpu_compile.sh --output=OUT.json [--presets=A,B]
 #
 # Compiles each preset's update and decode step with XLA's GPU compiler, which needs no GPU. It installs that (715 MB)
-# in $GPU_COMPILER_VENV, by default .venvs/gpu-compiler. Like JAX on CUDA it needs Python 3.12 or later, in $PYTHON.
+# in $GPU_COMPILER_VENV, by default .venvs/gpu-compiler.
 set -euo pipefail
 # shellcheck source=launch/common.sh
 source "$(dirname "$0")/../launch/common.sh"
@@ -11,11 +11,10 @@ root=${launch%/*}
 venv=${GPU_COMPILER_VENV:-$root/.venvs/gpu-compiler}
 
 if [ ! -f "$venv/installed" ]; then
-  python=${PYTHON:-$(command -v python3.14 python3.13 python3.12 python3 | head -n 1 || true)}
-  "$python" -c 'import sys; sys.exit(sys.version_info < (3, 12))' || fail "set PYTHON to Python 3.12 or later"
+  python=$(project_python)
   "$python" -m venv "$venv"
   "$venv/bin/python" -m pip install --quiet --no-compile --editable "$root" \
-    jax{,-cuda13-pjrt,-cuda13-plugin}==0.11.2 nvidia-cuda-nvcc nvidia-nvvm
+    jax{,-cuda13-pjrt,-cuda13-plugin}==0.12.2 nvidia-cuda-nvcc nvidia-nvvm
   touch "$venv/installed"
 fi
 cuda=$(echo "$venv"/lib/python*/site-packages/nvidia/cu13)

@@ -13,15 +13,16 @@ venvs=${VENVS:-$root/.venvs}
 venv=${VENV:-$venvs/trainer-cpu}
 [ -x "$venv/bin/boundary-jax" ] || "$launch/install_trainer.sh" "$venv" cpu
 
-declare -A packages=([trl]="torch==2.13.0 trl==1.21.0 peft" [tunix]="google-tunix==0.1.7")
+declare -A packages=([trl]="torch trl==1.21.0 peft" [tunix]="google-tunix==0.1.7")
 peers=()
 for peer in ${PEERS:-trl}; do
   pip=("$venvs/$peer/bin/python" -m pip install --quiet)
   if [ ! -f "$venvs/$peer/installed" ]; then
-    "${PYTHON:-python3}" -m venv "$venvs/$peer"
+    python=$(project_python)
+    "$python" -m venv "$venvs/$peer"
     # The peers share this project's episode, retriever and reward, which need only these.
     # shellcheck disable=SC2086
-    "${pip[@]}" ${packages[$peer]} jaxtyping ml-collections platformdirs pyarrow PyStemmer scipy
+    "${pip[@]}" ${packages[$peer]} icu4py jaxtyping ml-collections platformdirs pyarrow PyStemmer scipy
     "${pip[@]}" --no-deps --editable "$root"
     touch "$venvs/$peer/installed"
   fi

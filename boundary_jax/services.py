@@ -7,15 +7,13 @@ import re
 import time
 import urllib.parse
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import tenacity
 import urllib3
 
 from boundary_jax.errors import InputError, Refused, ServiceError, Unavailable
 from boundary_jax.urls import HIDDEN
-
-T = TypeVar("T")
 
 PATIENCE = 60.0
 _BACKOFF = tenacity.wait_exponential(0.25, max=8)
@@ -30,7 +28,7 @@ class Retries:
     def __init__(self, name: str, patience: float = PATIENCE) -> None:
         self.count, self._name, self._patience, self._warned = 0, name, patience, -math.inf
 
-    def call(self, attempt: Callable[[], T], timeout: float = math.inf, cancelled: Callable[[], bool] = bool) -> T:
+    def call[T](self, attempt: Callable[[], T], timeout: float = math.inf, cancelled: Callable[[], bool] = bool) -> T:
         """Returns the first attempt that succeeds. If each runs into its `timeout`, it gives up after about three."""
 
         def stop(state: Any) -> bool:
@@ -94,7 +92,7 @@ class Endpoint:
             raise Refused(f"{self.name} refused a request, with {said.strip()}{advice}")
         try:
             return reply.json() if reply.data else None
-        except (ValueError, RecursionError):
+        except ValueError, RecursionError:
             raise Unavailable(f"the reply is not JSON, with {said.strip()}") from None
 
     def without_keys(self, text: str) -> str:

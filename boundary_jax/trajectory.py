@@ -101,10 +101,10 @@ class Trajectory:
     query_confidence: float | None = None  # This is the lowest probability of a query's token, or 1 with no search.
     greedy: bool = False  # A greedy rollout is not a sample of the policy, so the RL loss leaves it out.
     score: Score | None = None
-    decisions: "tuple[Decision, ...]" = ()  # A decider makes these. In training they go on past the rollout's end.
+    decisions: tuple[Decision, ...] = ()  # A decider makes these. In training they go on past the rollout's end.
 
     @property
-    def branches(self) -> "list[Trajectory]":
+    def branches(self) -> list[Trajectory]:
         """Returns the rollouts that were sampled to make this one: each decision's draft, or else just itself."""
         return [decision.draft for decision in self.decisions] or [self]
 

@@ -27,17 +27,22 @@ show_help() {
   done
 }
 
-# Prints the interpreter that makes the environments for a device.
-python_for() {
-  local candidates=(python3 python3.12 python3.13) python
-  [ ! "${PYTHON:-}" ] || candidates=("$PYTHON")
-  for python in "${candidates[@]}"; do
-    # JAX 0.11.1 begins at Python 3.12, and SGLang 0.5.23 has no wheel for 3.14.
-    if [[ $1 != gpu || $("$python" --version 2>/dev/null) =~ ^Python\ 3\.1[23]\. ]]; then
+# Prints an interpreter of the first of these versions that is installed, unless the variable $1 names one.
+find_python() {
+  local variable=$1 version python
+  shift
+  if [ "${!variable:-}" ]; then
+    echo "${!variable}"
+    return
+  fi
+  for version; do
+    # pyenv's shims run only the version that is asked for.
+    if python=$(PYENV_VERSION=$version "python$version" -c 'import sys; print(sys.executable)' 2>/dev/null); then
       echo "$python"
       return
     fi
   done
-  fail "GPUs need Python 3.12 or 3.13, and trying ${candidates[*]} found neither; install one" \
-    "(apt install python3.12-venv, or uv python install 3.12), and set PYTHON to it"
+  fail "found no python$1; install it (as with uv python install $1), or set $variable to its path"
 }
+
+project_python() { find_python PYTHON "$(<"$launch/../.python-version")"; }

@@ -7,7 +7,8 @@ source "$(dirname "$0")/common.sh"
 venv=${1:?usage: install_sglang.sh VENV gpu|cpu} device=${2:?usage: install_sglang.sh VENV gpu|cpu}
 [ -f "$venv/installed-$device" ] && exit 0
 
-python=$(python_for "$device")
+# SGLang has no wheels for Python 3.14.
+python=$(if [ "$device" = cpu ]; then find_python SGLANG_PYTHON 3.11; else find_python SGLANG_PYTHON 3.13 3.12; fi)
 "$python" -m venv "$venv"
 case $device in
   gpu) "$venv/bin/python" -m pip install --quiet sglang==0.5.23 ;;

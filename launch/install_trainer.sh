@@ -13,7 +13,7 @@ case $device in
 esac
 pip() { "$venv/bin/python" -m pip --quiet "$@"; }
 
-python=$(python_for "$device")
+python=$(project_python)
 "$python" -m venv "$venv"
 pip install --editable "${launch%/*}$extra"
 if [ "$device" = gpu ]; then

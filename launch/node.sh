@@ -22,7 +22,8 @@
 #   --nopreflight          Skip the checks of driver, nvcc, glibc, disk and shared memory
 #   --hosts=A,B --node=I   One node of several, counted from 0. slurm.sh passes these
 #
-# VENV and SGLANG_VENV name the two environments, and PYTHON the interpreter that makes them. See docs/launch.md.
+# VENV and SGLANG_VENV name the two environments, and PYTHON and SGLANG_PYTHON their interpreters.
+# See docs/launch.md.
 set -euo pipefail
 # shellcheck source=launch/common.sh
 source "$(dirname "$0")/common.sh"

@@ -79,7 +79,7 @@ class Supervisor:
         self._processes: list[Process] = []
         self._signals: list[int] = []
 
-    def __enter__(self) -> "Supervisor":
+    def __enter__(self) -> Supervisor:
         _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # Orphans pass to this process, which can then wait for them.
         for number in _SIGNALS:
             if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.

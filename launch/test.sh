@@ -3,12 +3,18 @@
 #
 # Installs the project in a virtual environment of its own, then runs ruff, import-linter, mypy and pytest.
 # --all adds the slow tests: SGLang, which it installs, the browser, notebooks, faults and packaging. It needs
-# `chromium` on the PATH, or else Playwright's own. VENV and SGLANG_VENV name the environments, PYTHON the interpreter.
+# `chromium` on the PATH, or else Playwright's own. VENV and SGLANG_VENV name the environments, and PYTHON and
+# SGLANG_PYTHON their interpreters.
 set -euo pipefail
-cd "$(dirname "$0")/.."
+# shellcheck source=launch/common.sh
+source "$(dirname "$0")/common.sh"
+cd "$launch/.."
 
 venv=${VENV:-.venv}
-[ -x "$venv/bin/python" ] || "${PYTHON:-python3}" -m venv "$venv"
+if [ ! -x "$venv/bin/python" ]; then
+  python=$(project_python)
+  "$python" -m venv "$venv"
+fi
 "$venv/bin/python" -m pip install --quiet --editable '.[test]'
 
 selection=(-m 'not slow')

@@ -1,5 +1,6 @@
 """The tests check every call against its array annotations. conftest.py installs `check` as jaxtyping's checker."""
 
+import annotationlib
 import typing
 from pathlib import Path
 
@@ -22,7 +23,8 @@ def annotated_modules():
 
 def check(function):
     """Hands beartype only the annotations that hold a shape. It cannot check our Protocols, and mypy has the rest."""
-    function.__annotations__ = {name: hint for name, hint in function.__annotations__.items() if _has_shape(hint)}
+    hints = annotationlib.get_annotations(function, format=annotationlib.Format.FORWARDREF)
+    function.__annotations__ = {name: hint for name, hint in hints.items() if _has_shape(hint)}
     return _BEARTYPE(function) if function.__annotations__ else function
 
 

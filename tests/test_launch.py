@@ -103,7 +103,7 @@ class Node:
         (home / "started").touch()
         (home / "weights").mkdir()
         (home / "weights" / "the user's").touch()
-        unset = ("CUDA_VISIBLE_DEVICES", "SGLANG_API_KEY", "CUDA_PATH", "CXX", "PYTHON")
+        unset = ("CUDA_VISIBLE_DEVICES", "SGLANG_API_KEY", "CUDA_PATH", "CXX", "PYTHON", "SGLANG_PYTHON")
         self.environment = {name: value for name, value in os.environ.items() if name not in unset} | {
             "PATH": f"{home / 'bin'}:{os.environ['PATH']}",
             "STAND_INS": str(home),
@@ -398,7 +398,6 @@ def test_a_wrong_flag_is_explained(node, flag, cause):
 
 def test_the_gpu_environment_ends_with_one_faiss_and_an_unfinished_one_is_made_again(node):
     maker = """
-    [ "$1" = --version ] && exec echo Python 3.12.1
     [ "$2" = venv ] && mkdir -p "$3/bin" && exec cp "$0" "$3/bin/python"
     echo "${*:4}" >>"$STAND_INS/pip"; [[ ! $OFFLINE || $4 != uninstall ]]"""
     script(node.home / "bin/maker", maker)
@@ -411,18 +410,21 @@ def test_the_gpu_environment_ends_with_one_faiss_and_an_unfinished_one_is_made_a
     assert calls[:-1] == steps * 2 and calls[-1].startswith("install") and "faiss-gpu" in calls[-1]
 
 
-@pytest.mark.parametrize("installer", ["install_trainer.sh", "install_sglang.sh"])
-def test_a_gpu_environment_is_made_by_a_python_that_has_its_wheels(node, installer):
-    def install(device="gpu", **environment):
-        return node.run(installer, node.home / "new", device, **environment)
+@pytest.mark.parametrize(
+    ("installer", "variable", "versions"),
+    [("install_trainer.sh", "PYTHON", ["3.14"]), ("install_sglang.sh", "SGLANG_PYTHON", ["3.13", "3.12"])],
+)
+def test_each_environment_is_made_by_a_python_that_has_its_wheels(node, installer, variable, versions):
+    def install(**environment):
+        return node.run(installer, node.home / "new", "gpu", **environment)
 
-    for name, version in {"python3": "3.11.7", "python3.13": "3.13.0", "newest": "3.14.0"}.items():
-        script(node.home / "bin" / name, f'[ "$1" = --version ] && exec echo Python {version}; echo {name}; exit 1')
-    script(node.home / "bin/python3.12", "exit 127")  # It is like a shim of pyenv for a version that is not active.
-    assert (install().stdout, install("cpu").stdout) == ("python3.13\n", "python3\n")
-    for python in ("python3", "newest"):
-        refused = install(PYTHON=python)
-        assert (refused.returncode, refused.stdout) == (1, "") and "need Python 3.12 or 3.13" in refused.stderr
+    for version in ("3.12", "3.13", "3.14", "3.15"):
+        script(node.home / f"bin/python{version}", f'[ "$1" = -c ] && exec echo "$0"; echo {version}; exit 1')
+    assert install(**{variable: "python3.15"}).stdout == "3.15\n"
+    for version in versions:
+        assert install().stdout == f"{version}\n"
+        script(node.home / f"bin/python{version}", "exit 127")
+    assert f"found no python{versions[0]}" in install().stderr
 
 
 def test_slurm_dry_run(node):

@@ -47,11 +47,9 @@ def test_the_update_compiles_on_8_devices_in_what_plan_says_and_holds_no_whole_w
 
 @pytest.mark.slow
 def test_the_gpu_compiler_agrees_with_plan_and_needs_no_host_in_a_decode_step(request, tmp_path):
-    if not (python := os.environ.get("GPU_COMPILER_PYTHON") or (sys.version_info >= (3, 12) and sys.executable)):
-        pytest.skip("JAX on CUDA needs Python 3.12; name one in GPU_COMPILER_PYTHON")
     script, output = request.config.rootpath / "benchmarks/gpu_compile.sh", tmp_path / "compiled.json"
     flags = [f"--output={output}", "--presets=bapo:qwen2.5-7b"]
-    subprocess.run([script, *flags], env=os.environ | {"PYTHON": python}, check=True)
+    subprocess.run([script, *flags], check=True)
     found = json.loads(output.read_text())
     (update,), decode = found["presets"].values(), found["decode"]
     assert 0.9 * update["plan_gb"] < update["compiled_gb"] <= update["plan_gb"] <= 0.9 * update["limit_gb"]

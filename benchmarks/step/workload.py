@@ -116,7 +116,7 @@ class LockStep:
 
     def collect(self) -> list[Completion]:
         requests, self._waiting = self._waiting, []
-        return list(map(self._cut, requests, self.generate(requests)))
+        return list(map(self._cut, requests, self.generate(requests), strict=True))
 
     def _cut(self, request: Request, tokens: Sequence[int]) -> Completion:
         tokens, finish = tuple(tokens[: request.max_new_tokens]), Finish.LENGTH

@@ -81,7 +81,7 @@ def _with_columns(table: pa.Table, step: int, offsets: Sequence[int]) -> pa.Tabl
     answers = (table[name].to_pylist() for name in ("prediction", "abstained", "golden_answers"))
     return (
         table.drop_columns(["prediction", "golden_answers"])
-        .append_column("right", pa.array(list(map(is_right, *answers)), pa.bool_()))
+        .append_column("right", pa.array(list(map(is_right, *answers, strict=True)), pa.bool_()))
         .append_column("step", pa.array(np.full(len(table), step)))
         .append_column("offset", pa.array(offsets, pa.int64()))
     )

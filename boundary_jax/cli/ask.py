@@ -37,7 +37,7 @@ def run(values: flags.FlagValues, arguments: list[str]) -> None:
             print(printable(f"This model has no token for {', '.join(unknown)}, so it did not read it all."))
 
 
-def _summary(answer: "Answer") -> str:
+def _summary(answer: Answer) -> str:
     searches = f"{len(answer.searches)} search{'es' * (len(answer.searches) != 1)}"
     if answer.abstained:
         return f"Abstained, after {searches}."

@@ -34,7 +34,7 @@ def benchmark_named(name: str) -> str | None:
 def benchmark_in(path: str) -> str | None:
     """Returns the one benchmark that the last part of a path mentions: `hotpotqa` for `sets/hotpot_qa_500.jsonl`."""
     words = re.findall(r"[^\W_]+", path.rpartition("/")[2])
-    found = set(filter(None, map(benchmark_named, [*words, *map(str.__add__, words, words[1:])])))
+    found = set(filter(None, map(benchmark_named, [*words, *map(str.__add__, words, words[1:], strict=False)])))
     return found.pop() if len(found) == 1 else None
 
 

@@ -142,4 +142,4 @@ def batch_at(questions: Sequence[Question], size: int, seed: int, step: int) -> 
     """Returns the questions of `step`, counted from 1. Epochs follow on with no gap, so resuming needs no state."""
     visits = [divmod(visit, len(questions)) for visit in range((step - 1) * size, step * size)]
     orders = {epoch: np.random.default_rng([seed, epoch]).permutation(len(questions)) for epoch in dict(visits)}
-    return [questions[orders[epoch][offset]] for epoch, offset in visits]
+    return [questions[int(orders[epoch][offset])] for epoch, offset in visits]

@@ -63,7 +63,7 @@ def _records(name: str, stream: io.BufferedReader, columns: Columns) -> Iterator
 def _is_row_line(line: str, columns: Columns) -> bool:
     try:
         return line.lstrip().startswith("{") and columns.is_row(json.loads(line))
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         return False
 
 

@@ -66,7 +66,7 @@ class Failure:
 class WeightReceiver(Protocol):
     """The trainer publishes its weights to one of these. It knows nothing of sampling."""
 
-    def load(self, weights: "Weights", version: int) -> object:
+    def load(self, weights: Weights, version: int) -> object:
         """Takes the weights that are to be sampled from now on."""
 
 

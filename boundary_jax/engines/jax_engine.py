@@ -154,7 +154,7 @@ class JaxEngine:
         ended: list[Completion | Failure | None] = []
         for sampling, sequences in by_sampling.items():
             drawn = self._draw(logits, [row_of[sequence.last_slot] for sequence in sequences], sequences, sampling)
-            ended += map(self._append, sequences, *drawn)
+            ended += map(self._append, sequences, *drawn, strict=False)  # The draws are padded.
         return [reply for reply in ended if reply]
 
     def _draw(

@@ -117,6 +117,6 @@ class Judge:
         reply = self._retries.call(lambda: self._endpoint.call("", self._body(prompt), _SECONDS), _SECONDS)
         try:
             return str(reply["choices"][0]["message"]["content"] or "")
-        except (LookupError, TypeError):
+        except LookupError, TypeError:
             said = self._endpoint.without_keys(str(reply))
             raise ServiceError(f"{self._endpoint.name} gave no chat completion: {said:.300}") from None

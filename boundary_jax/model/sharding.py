@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -11,7 +11,6 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from boundary_jax.errors import InputError
 
-Tree = TypeVar("Tree")
 AnyMesh = Mesh | AbstractMesh  # An abstract one has no devices, and is enough to find the shapes of shards.
 Axes = str | tuple[str, ...] | None
 
@@ -108,7 +107,7 @@ def row_devices(mesh: Mesh) -> int:
     return math.prod(mesh.shape[axis] for axis in ROW_AXES)
 
 
-def to_devices(arrays: Tree, sharding: NamedSharding) -> Tree:
+def to_devices[Tree](arrays: Tree, sharding: NamedSharding) -> Tree:
     """Every process has the whole arrays, and gives its own devices their parts."""
     if sharding.is_fully_addressable:
         return jax.device_put(arrays, sharding)

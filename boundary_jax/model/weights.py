@@ -7,7 +7,7 @@ import hashlib
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,6 @@ from boundary_jax.model.decoder import Decoder, ModelSpec
 from boundary_jax.model.sharding import weight_sharding
 
 Weights = dict[str, jax.Array]
-Module = TypeVar("Module", bound=nnx.Module)
 
 LAYERS = "layers."
 
@@ -37,14 +36,16 @@ def weights_of(module: nnx.Module) -> dict[str, Any]:
     return traverse_util.flatten_dict(nnx.to_pure_dict(nnx.state(module)), sep=".")
 
 
-def bind(kind: Callable[[ModelSpec, nnx.Rngs], Module], spec: ModelSpec, weights: Mapping[str, jax.Array]) -> Module:
+def bind[Module: nnx.Module](
+    kind: Callable[[ModelSpec, nnx.Rngs], Module], spec: ModelSpec, weights: Mapping[str, jax.Array]
+) -> Module:
     """Returns a `Decoder` or a `Layer` that holds `weights`."""
     graph, state = nnx.split(_abstract(kind, spec))
     nnx.replace_by_pure_dict(state, traverse_util.unflatten_dict(dict(weights), sep="."))
     return nnx.merge(graph, state)
 
 
-def _abstract(kind: Callable[[ModelSpec, nnx.Rngs], Module], spec: ModelSpec) -> Module:
+def _abstract[Module: nnx.Module](kind: Callable[[ModelSpec, nnx.Rngs], Module], spec: ModelSpec) -> Module:
     return nnx.eval_shape(lambda: kind(spec, nnx.Rngs(0)))
 
 

@@ -54,7 +54,7 @@ class RemoteRetriever:
         try:
             results = _listed(reply if self._is_bapo else reply["result"])
             found = [[_passage(hit) for hit in _listed(hits)[:top_k]] for hits in results]
-        except (ValueError, KeyError, TypeError, AttributeError):
+        except ValueError, KeyError, TypeError, AttributeError:
             excerpt = self._endpoint.without_keys(f"{reply!a:.8192}")
             raise Unavailable(f"the reply is not a list of passages for each query: {excerpt:.200}") from None
         if len(found) != len(queries):

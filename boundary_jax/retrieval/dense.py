@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Self
 
 import faiss
 import filelock
@@ -88,7 +89,7 @@ class Dense(LocalIndex):
                 f"{misses} of {len(samples)} sample passages do not retrieve themselves"
             )
 
-    def through_ivf(self, path: Path) -> "Dense":
+    def through_ivf(self, path: Path) -> Self:
         """Returns an IVF copy of this flat index, which is made at `path` once, and logs its measured recall."""
         partial, recall = path.with_suffix(".partial"), path.with_suffix(".recall")
         advice = f"Set {EXACT_VARIABLE}=1 to scan every vector instead."
@@ -97,7 +98,7 @@ class Dense(LocalIndex):
                 log.info("%s is slow to scan on a CPU, so an IVF copy is made, once: %s. %s", self._path, path, advice)
                 try:
                     write_approximate(partial, "ivf", self.vectors)
-                    copy = Dense(self.passages, partial, self._encoder)
+                    copy = type(self)(self.passages, partial, self._encoder)
                     copy.check()
                     write_atomically(recall, str(copy._recall(self)))
                     partial.replace(path)
@@ -105,9 +106,9 @@ class Dense(LocalIndex):
                     partial.unlink(missing_ok=True)
         found = f"{float(recall.read_text()):.1%} of the exact top {_RECALL_DEPTH} for sample passages' first words"
         log.warning("Searching an IVF copy of %s, which finds %s. %s", self._path, found, advice)
-        return Dense(self.passages, path, self._encoder)
+        return type(self)(self.passages, path, self._encoder)
 
-    def _recall(self, exact: "Dense") -> float:
+    def _recall(self, exact: Self) -> float:
         """Returns the share of the exact hits that this index finds too. Its queries are short, as a policy's are."""
         texts = [" ".join(f"{p.title} {p.text}".split()[:_QUERY_WORDS]) for p in self._samples(_RECALL_QUERIES)]
         queries = self._encoder.queries(texts)

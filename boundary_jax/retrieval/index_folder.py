@@ -57,7 +57,7 @@ def build_index(
     return manifest["corpus"]["passages"]
 
 
-def _store_passages(corpus: str, folder: Path, kind: str, e5: "E5 | None") -> dict[str, Any]:
+def _store_passages(corpus: str, folder: Path, kind: str, e5: E5 | None) -> dict[str, Any]:
     """Stores the passages and returns the manifest. If an earlier build stored them, checks that it was the same."""
     manifest = _read(folder) if (folder / _MANIFEST).exists() else {}
     if "corpus" not in manifest:
@@ -79,7 +79,7 @@ def _store_passages(corpus: str, folder: Path, kind: str, e5: "E5 | None") -> di
     return manifest
 
 
-def _write_vectors(folder: Path, kind: str, e5: "E5", given: Path | None) -> None:
+def _write_vectors(folder: Path, kind: str, e5: E5, given: Path | None) -> None:
     import faiss
 
     from boundary_jax.retrieval.dense import Dense
@@ -99,7 +99,7 @@ def _write_vectors(folder: Path, kind: str, e5: "E5", given: Path | None) -> Non
     Dense(passages, folder / VECTORS, e5).check()
 
 
-def load_encoder(name: str | None) -> "E5":
+def load_encoder(name: str | None) -> E5:
     from boundary_jax.retrieval.dense import E5
 
     return E5(name or DEFAULT_ENCODER)
@@ -141,7 +141,7 @@ def check_corpus(folder: Path, manifest: dict[str, Any], corpus: str, digest: st
         raise InputError(f"{folder} was built from other passages ({manifest['corpus']['source']}) than {corpus} holds")
 
 
-def _check_encoder(folder: Path, manifest: dict[str, Any], e5: "E5") -> None:
+def _check_encoder(folder: Path, manifest: dict[str, Any], e5: E5) -> None:
     recorded = manifest["encoder"]
     if differing := [key for key, value in e5.identity.items() if recorded[key] != value]:
         raise InputError(

@@ -27,7 +27,7 @@ def _segments(run: str) -> Iterator[str]:
         # NFKC comes last, as it takes apart a Thai vowel that ICU's dictionary has whole.
         yield (word := unicodedata.normalize("NFKC", segment).casefold())
         if _COMPOUND.fullmatch(word):  # Its pairs let a query find a part, or a Korean noun without its particle.
-            yield from map(str.__add__, word, word[1:])
+            yield from map(str.__add__, word, word[1:], strict=False)
 
 
 def format_1_words(text: str) -> list[str]:

@@ -78,7 +78,7 @@ class Signal:
     span_advantages: Mapping[Span, float] | None = None  # These replace the rollouts'. A span left out has 0.
     choices: Sequence[Choice] = ()
 
-    def shaped(self, name: str, rewards: Sequence[float]) -> "Signal":
+    def shaped(self, name: str, rewards: Sequence[float]) -> Signal:
         """Returns a copy with new rewards (reward shaping). The change is logged and shown under `name`."""
         change = [new - old for new, old in zip(rewards, self.rewards, strict=True)]
         return replace(self, rewards=rewards, parts={**self.parts, name: change})

@@ -8,7 +8,7 @@ import itertools
 import math
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any
 
 from boundary_jax.engines.engine import Completion, Finish, Request, Sampling
 from boundary_jax.errors import InputError
@@ -19,9 +19,8 @@ from boundary_jax.trajectory import NO_SEARCH, Author, Ending, Passage, Question
 
 STOPS = (SEARCH_END, ANSWER_END)
 
-T = TypeVar("T")
 # A coroutine yields what it needs. A Request is answered with its Completion, and a query with its passages.
-Coroutine = Generator[Request | str, Any, T]
+type Coroutine[T] = Generator[Request | str, Any, T]
 
 
 @dataclass(frozen=True)
@@ -52,7 +51,7 @@ class State:
     def context(self) -> Tokens:
         return self.prompt + tuple(token for span in self.spans for token in span.tokens)
 
-    def extended(self, span: Span) -> "State":
+    def extended(self, span: Span) -> State:
         return replace(self, spans=(*self.spans, span))
 
 

@@ -25,7 +25,7 @@ class Seen:
     training: frozenset[str] = frozenset()
     validation: frozenset[str] = frozenset()
 
-    def adding(self, training: Iterable[Question], validation: Iterable[Question]) -> "Seen":
+    def adding(self, training: Iterable[Question], validation: Iterable[Question]) -> Seen:
         return Seen(
             self.training.union(map(wording_key, training)), self.validation.union(map(wording_key, validation))
         )

@@ -13,7 +13,7 @@ Identical examples are the limit of this: one path, with a loss term for each of
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
@@ -78,7 +78,7 @@ class Rows(NamedTuple):
     counts: Int[np.ndarray, " B"]
     terms: Terms
 
-    def with_terms(self, **changes: np.ndarray) -> "Rows":
+    def with_terms(self, **changes: np.ndarray) -> Self:
         return self._replace(terms=self.terms._replace(**changes))
 
 

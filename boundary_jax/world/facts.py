@@ -4,12 +4,9 @@ import enum
 import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TypeVar
 
 from boundary_jax.world import language
 from boundary_jax.world.language import Chain, Fact, Relation, made_up
-
-T = TypeVar("T")
 
 
 class TrueClass(enum.StrEnum):
@@ -90,7 +87,7 @@ def _populate(world: World, people: Sequence[str], works: Sequence[str], rng: ra
     return chains
 
 
-def _deal(percentages: Mapping[T, int], count: int, rng: random.Random) -> list[T]:
+def _deal[T](percentages: Mapping[T, int], count: int, rng: random.Random) -> list[T]:
     """Returns `count` items in these proportions, as nearly as can be, in random order."""
     deck = [item for item, percentage in percentages.items() for _ in range(percentage)]
     return rng.sample([deck[int((n + 0.5) * len(deck) / count)] for n in range(count)], count)
