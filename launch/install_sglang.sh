@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # usage: install_sglang.sh VENV gpu|cpu
-# Gives SGLang an environment of its own, once. The CPU one is for tests: Python 3.11 on x86_64 Linux.
+# Gives SGLang an environment of its own, once. The CPU one is for tests, on x86_64 Linux.
 set -euo pipefail
 # shellcheck source=launch/common.sh
 source "$(dirname "$0")/common.sh"
@@ -8,12 +8,12 @@ venv=${1:?usage: install_sglang.sh VENV gpu|cpu} device=${2:?usage: install_sgla
 [ -f "$venv/installed-$device" ] && exit 0
 
 # SGLang has no wheels for Python 3.14.
-python=$(if [ "$device" = cpu ]; then find_python SGLANG_PYTHON 3.11; else find_python SGLANG_PYTHON 3.13 3.12; fi)
+python=$(find_python SGLANG_PYTHON 3.13 3.12)
 "$python" -m venv "$venv"
 case $device in
-  gpu) "$venv/bin/python" -m pip install --quiet sglang==0.5.23 ;;
+  gpu) "$venv/bin/python" -m pip install --quiet sglang==1.0.1 ;;
   cpu)
-    # SGLang declares CUDA builds of everything, so its dependencies are listed by hand.
+    # SGLang declares gigabytes of CUDA kernels, so its dependencies are listed by hand.
     "$venv/bin/python" -m pip install --quiet --no-deps --no-compile -r "$launch/sglang-cpu-requirements.txt"
     # Its rotary layer imports this name, and on a CPU never calls it.
     stub=$("$venv/bin/python" -c 'import site; print(site.getsitepackages()[0])')/vllm

@@ -71,13 +71,6 @@ if [[ $preflight && ! $dry_run ]]; then
     driver=${driver%%$'\n'*}
     at_least "$driver" 580 || fail "CUDA 13 needs NVIDIA driver 580 or later, and this node has $driver"
   fi
-  if [[ $device = gpu && $engine = sglang ]]; then
-    begin "build a kernel with nvcc"
-    if ! "$launch/check_nvcc.sh" "$sglang_venv"; then
-      [ "$setup" ] || exit 1
-      echo "${0##*/}: going on, since this may be a login node; run --check where the servers will be." >&2
-    fi
-  fi
 fi
 
 # An environment that exists is used as it is, unless this script was stopped while making it.
@@ -100,6 +93,14 @@ make_environment() {
 begin "install the environments"
 make_environment "$venv" install_trainer.sh
 [ "$engine" != sglang ] || make_environment "$sglang_venv" install_sglang.sh
+
+if [[ $preflight && ! $dry_run && $device = gpu && $engine = sglang ]]; then
+  begin "build a kernel with nvcc"
+  if ! "$launch/check_nvcc.sh" "$sglang_venv"; then
+    [ "$setup" ] || exit 1
+    echo "${0##*/}: going on, since this may be a login node; run --check where the servers will be." >&2
+  fi
+fi
 
 python=$venv/bin/python
 if [[ $dry_run && ! -x $venv/bin/boundary-jax ]]; then

@@ -250,7 +250,7 @@ def test_a_node_that_cannot_build_sglangs_kernels_is_refused_before_any_download
     done = node.run("node.sh", *node.flags, **environment)
     assert done.returncode == 1 and cause in done.stderr and "set CUDA_HOME" in done.stderr and not node.started()
     lines = node.run("node.sh", "--check", **environment).stdout.splitlines()
-    assert [line.split()[0] for line in lines] == ["passed", "passed", "FAILED"] and "nvcc" in lines[-1]
+    assert [line.split()[0] for line in lines] == ["passed"] * 3 + ["FAILED"] and "nvcc" in lines[-1]
     on_a_login_node = node.run("node.sh", *node.flags, "--setup", **environment)
     assert on_a_login_node.returncode == 0 and cause in on_a_login_node.stderr
 
@@ -268,6 +268,13 @@ def test_nvcc_is_found_in_sglangs_order(node, variables, chosen):
     compiled, linked = (node.home / "built").read_text().splitlines()
     assert compiled.startswith(f"{node.home / chosen}/bin/nvcc -std=c++20") and "-arch=sm_90" in compiled
     assert f"-L{node.home / chosen}/lib64 -lcudart" in linked
+
+
+def test_a_toolkit_of_wheels_is_linked_by_its_versioned_library(node):
+    (node.home / "cuda/lib").mkdir()
+    (node.home / "cuda/lib/libcudart.so.13").touch()
+    assert node.run("check_nvcc.sh", node.home / "sglang").returncode == 0
+    assert f"-L{node.home}/cuda/lib -l:libcudart.so.13" in (node.home / "built").read_text()
 
 
 @pytest.mark.skipif(not Path("/usr/local/cuda/bin/nvcc").exists(), reason="there is no CUDA toolkit")
