@@ -13,8 +13,10 @@ venv=${GPU_COMPILER_VENV:-$root/.venvs/gpu-compiler}
 if [ ! -f "$venv/installed" ]; then
   python=$(project_python)
   "$python" -m venv "$venv"
-  "$venv/bin/python" -m pip install --quiet --no-compile --editable "$root" \
-    jax{,-cuda13-pjrt,-cuda13-plugin}==0.12.2 nvidia-cuda-nvcc nvidia-nvvm
+  pip=("$venv/bin/python" -m pip install --quiet --no-compile)
+  "${pip[@]}" --editable "$root" nvidia-cuda-nvcc nvidia-nvvm
+  # From 0.12.1 on, XLA compiles cuDNN's attention only where cuDNN itself can start.
+  "${pip[@]}" --no-deps jax{,lib,-cuda13-pjrt,-cuda13-plugin}==0.12.0
   touch "$venv/installed"
 fi
 cuda=$(echo "$venv"/lib/python*/site-packages/nvidia/cu13)

@@ -16,10 +16,18 @@ case $device in
     # SGLang declares gigabytes of CUDA kernels, so its dependencies are listed by hand.
     "$venv/bin/python" -m pip install --quiet --no-deps --no-compile -r "$launch/sglang-cpu-requirements.txt"
     # Its rotary layer imports this name, and on a CPU never calls it.
-    stub=$("$venv/bin/python" -c 'import site; print(site.getsitepackages()[0])')/vllm
+    packages=$("$venv/bin/python" -c 'import site; print(site.getsitepackages()[0])')
+    stub=$packages/vllm
     mkdir -p "$stub"
     touch "$stub/__init__.py"
     echo 'rotary_embedding = None' >"$stub/_custom_ops.py"
+    # Its seeded sampling takes random bits from a compiled kernel that has no wheel for a CPU.
+    cat >>"$packages/sglang/kernels/ops/sampling/murmur_hash.py" <<'PYTHON'
+
+def murmur_hash32(seed, positions, col_indices):
+    generators = (torch.Generator().manual_seed(hash(key) % 2**32) for key in zip(seed.tolist(), positions.tolist()))
+    return torch.stack([torch.randint(2**32, col_indices.shape, generator=generator) for generator in generators])
+PYTHON
     ;;
   *) echo "install_sglang.sh: the device must be gpu or cpu, not $device" >&2 && exit 2 ;;
 esac

@@ -4,6 +4,7 @@ import argparse
 import json
 import logging
 import os
+import secrets
 import shutil
 import signal
 import sys
@@ -30,6 +31,8 @@ def main(work: Callable[[argparse.Namespace, list[str]], int]) -> int:
     logging.basicConfig(format="node.sh: %(message)s")
     options, arguments = _parse()
     logging.getLogger("processes").setLevel(logging.WARNING if options.check else logging.INFO)
+    # A server takes new weights only from a client with its key.
+    os.environ["SGLANG_API_KEY"] = os.environ.get("SGLANG_API_KEY", "").strip() or secrets.token_hex(24)
     try:
         return work(options, arguments)
     except (flags.Error, InputError, OSError) as error:

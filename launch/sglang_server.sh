@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # usage: sglang_server.sh VENV gpu|cpu MODEL PORT [SGLANG FLAG ...]
-# Becomes one SGLang server, on loopback unless a later --host says otherwise. It asks for $SGLANG_API_KEY, if set.
+# Becomes one SGLang server, on loopback unless a later --host says otherwise. It asks for $SGLANG_API_KEY, if set,
+# and without one it takes no new weights.
 set -euo pipefail
 venv=${1:?usage: sglang_server.sh VENV gpu|cpu MODEL PORT [FLAG ...]} device=$2 model=$3 port=$4
 shift 4
@@ -26,6 +27,6 @@ hide_key() {
   while IFS= read -r line || [ -n "$line" ]; do printf '%s\n' "${line//"$SGLANG_API_KEY"/[key]}"; done
 }
 with_key='import os, runpy, sys
-sys.argv.append("--api-key=" + os.environ["SGLANG_API_KEY"])
+sys.argv += [flag + os.environ["SGLANG_API_KEY"] for flag in ("--api-key=", "--admin-api-key=")]
 runpy.run_module("sglang.launch_server", run_name="__main__", alter_sys=True)'
 exec "$venv/bin/python" -u -c "$with_key" "${flags[@]}" "$@" > >(hide_key) 2>&1

@@ -26,7 +26,8 @@ class RealServer:
     def __init__(self, venv, model, log):
         port = free_port()
         self.url, self.log = f"http://127.0.0.1:{port}", log
-        flags = ["--dtype", "float32", "--context-length", "512", "--api-key", KEY, "--skip-server-warmup"]
+        flags = ["--dtype", "float32", "--context-length", "512", "--skip-server-warmup"]
+        flags += ["--api-key", KEY, "--admin-api-key", KEY]
         self.command = [LAUNCH / "sglang_server.sh", venv, "cpu", model, str(port), *flags]
 
     def start(self):

@@ -308,7 +308,8 @@ def test_threads_that_share_an_agent_get_their_own_answers(quick_run):
 
 def test_every_way_to_train_checks_the_prompt_against_the_protocol(tmp_path):
     config = with_overrides(load_config("grpo:world"), {"prompt.protocol": "plain", "model.name": "absent/"})
-    for given in (config, resolve(config).config):
+    resolved = with_overrides(resolve(load_config("grpo:world")).config, {"prompt.protocol": "plain"})
+    for given in (config, resolved):
         with pytest.raises(InputError, match="not written for the plain protocol"):
             boundary_jax.train(given, tmp_path / "run")
     with pytest.raises(InputError, match="not written for the plain protocol"):

@@ -176,6 +176,7 @@ def test_it_ends_with_the_trainer_and_has_its_status(node, status):
     node.end_trainer(status)
     assert node.finish() == status
     assert [row["role"] for row in node.started()] == ["prepare", "serve", "server", "train"]
+    assert (node.home / "run/launch/server-0-0.log").read_text() == "server has the key [key]\n"  # One was made.
 
 
 def test_a_key_in_the_retrieval_url_reaches_the_trainer_outside_its_arguments(node):

@@ -266,7 +266,7 @@ def test_pitfall_16_small_updates_add_up_under_bfloat16(qwen3):
     examples = minibatches(*batch(), 1, PLAIN, prompt_of)[0]
 
     def distance(dtype):
-        trainer = make_trainer(qwen3, PLAIN, row_tokens=128, dtype=dtype)
+        trainer = make_trainer(qwen3, PLAIN, row_tokens=128, learning_rate=1e-6, dtype=dtype)
         start = np.array(trainer.weights["layers.mlp.up_proj.weight"])
         for _ in range(100):
             trainer.step([examples])
