@@ -109,7 +109,6 @@ def test_a_step_makes_a_tenth_as_many_calls_as_queries_and_decodes_meanwhile(tra
     questions = read_questions(config.data.train[0])[:16]
     replace(batches(agent, Grpo(group_size=8), questions), temperature=0.5).sample(1, {"stage": 1})
     queries, meanwhile = map(sum, zip(*lots, strict=True))
-    print(queries, len(calls), lots, len(decodes))
     assert 0 < len(calls) <= queries / 10
     assert len(lots) <= queries / 4  # This many calls would be made if no query were ever repeated.
     assert meanwhile >= len(lots)
