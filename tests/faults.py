@@ -98,7 +98,7 @@ class Faults:
         children = process.children(recursive=True)
         process.send_signal(number)
         assert process.wait() == 130, self.said(name)
-        assert not any(child.is_running() for child in children)
+        assert not psutil.wait_procs(children, timeout=30)[1]  # The resource tracker ends just after its parent.
         assert saved_steps(run.checkpoints)[-1] == run.last_step() < self.steps
         self.assert_ends_as_unbroken(name)
 

@@ -496,4 +496,4 @@ def test_a_real_check_on_a_cpu_passes_and_stays_on_loopback_and_keeps_its_key(no
     assert node.finish(900) == 0, node.output
     assert not any(child.is_running() for child in children) and not folder.exists()
     assert len(re.findall("^passed", node.output, re.MULTILINE)) == 9 and "update tokens/s" in node.output
-    assert "[key]" in written and KEY not in written + node.output
+    assert "api_key" in written and KEY not in written + node.output
