@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # usage: benchmarks/gpu_compile.sh --output=OUT.json [--presets=A,B]
 #
-# Compiles each preset's update and decode step with XLA's GPU compiler, which needs no GPU. It installs that (715 MB)
+# Compiles each preset's update and decode step with XLA's GPU compiler, which needs no GPU. It installs that
 # in $GPU_COMPILER_VENV, by default .venvs/gpu-compiler.
 set -euo pipefail
 # shellcheck source=launch/common.sh
