@@ -115,10 +115,12 @@ def test_each_method_trains_on_multi_turn_rollouts(server, project, warm, tmp_pa
     folder = f"--config.rollout.weights_folder={tmp_path / 'weights'}"
     assert train(project, tmp_path / "run", *on(server.url), *small, *flags, folder, method=method) == 0
     for step, row in enumerate(metrics(tmp_path / "run")[1:], start=1):
-        assert row["tool_calls"] > 0 < row["grad_norm"]
+        assert row["grad_norm"] > 0
         assert row["logprob_gap"] < 1e-4
         rollouts = tiny.read_jsonl(RunFolder(tmp_path / "run").rollouts("train", step))
         assert {rollout["weight_version"] for rollout in rollouts} == {step - 1}
+        # A new critic may choose no search, but the first is always played out.
+        assert row["tool_calls"] > 0 or any(len(rollout.get("decisions") or ()) > 1 for rollout in rollouts)
     assert sglang.KEY not in (tmp_path / "run/config.json").read_text() + capsys.readouterr().err
 
 
