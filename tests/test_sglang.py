@@ -417,5 +417,21 @@ def test_the_limit_of_open_files_rises_with_the_concurrency_and_never_falls(monk
     assert limits == ([(resource.RLIMIT_NOFILE, (raised, hard))] if raised else [])
 
 
+def test_a_server_takes_new_experts_and_gives_the_trainers_logprobs(server, tmp_path):
+    folder = tiny.save_model(tmp_path / "model", "qwen3_moe", norm_topk_prob=True)
+    own = sglang.RealServer(os.environ["BOUNDARY_JAX_TEST_SGLANG"], folder, tmp_path / "log")
+    own.start()
+    try:
+        spec, start = model_of(folder)
+        snapshots = Snapshots(spec, Tokenizer(folder), folder, tmp_path)
+        before = snapshots.load(start, 0).logprobs
+        snapshot = snapshots.load({name: w * (1.5 if "experts" in name else 1) for name, w in start.items()}, 1)
+        assert np.abs(snapshot.logprobs - before).mean() > 0.01
+        own.wait()
+        Server(own.url, 256, 8, 1e-3, 5).ensure_weights(snapshot)  # It raises if the gap is above 1e-3.
+    finally:
+        own.kill()
+
+
 def test_timeouts_grow_with_load():
     assert sglang_engine.timeout_seconds(500, 1) < sglang_engine.timeout_seconds(500, 256) / 4
