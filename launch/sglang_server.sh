@@ -21,7 +21,7 @@ if [ "$device" = cpu ]; then
 fi
 [ -n "${SGLANG_API_KEY:-}" ] || exec "$venv/bin/python" -m sglang.launch_server "${flags[@]}" "$@"
 
-# SGLang takes its key as a flag, which `ps` would show, and which no log of its may hold.
+# SGLang takes its key as a flag, which `ps` would show. Its output is filtered in case it prints the key.
 hide_key() {
   trap '' INT TERM # It ends with the server's output.
   while IFS= read -r line || [ -n "$line" ]; do printf '%s\n' "${line//"$SGLANG_API_KEY"/[key]}"; done
