@@ -10,6 +10,7 @@ work. Scores are greedy means over the seeds, with 95% bootstrap intervals over 
 import itertools
 import json
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -26,7 +27,7 @@ from boundary_jax.evaluation.metrics import reliability
 from boundary_jax.protocol import first_block
 from boundary_jax.rewards.answers import exact_match
 from boundary_jax.runs.allocator import keep_freed_memory
-from boundary_jax.trajectory import Decision, Question, Span
+from boundary_jax.trajectory import Action, Decision, Question, Span
 
 TRAIN = flags.DEFINE_string("train", None, "A source of training questions.", required=True)
 TEST = flags.DEFINE_string("test", None, "A source of test questions.", required=True)
@@ -34,11 +35,12 @@ CORPUS = flags.DEFINE_string("corpus", None, "The passages to search.", required
 OUTPUT = flags.DEFINE_string("output", None, "The folder for the runs and their answers.", required=True)
 RUNS = flags.DEFINE_list("runs", [], "Each is CONFIG:SEED, and is trained as that config's `small` variant.")
 OVERRIDES = flags.DEFINE_string("overrides", "{}", "Config fields for every run, as JSON.")
-OFF = flags.DEFINE_float("abstention_off", None, "Also test `counterfactual` with no wrong_cost and this search_cost.")
+OFF = flags.DEFINE_float("abstention_off", None, "Also test `counterfactual` with no wrong_cost, at this many searches.")
 KIND = flags.DEFINE_string("kind", None, "A key of the test rows' `metadata`, within whose values skipping is checked.")
 
 OURS, OURS_OFF, GRPO, THRESHOLDS = "counterfactual", "counterfactual, abstention off", "grpo", "grpo + thresholds"
 RESAMPLES = 2000
+COSTS = [n / 200 for n in range(10, 201)]
 
 
 def answers(agent: SearchAgent, questions: Sequence[Question], asked: Sequence[Answer]) -> list[dict]:
@@ -84,6 +86,26 @@ def ask_again(agent: SearchAgent, questions: Sequence[Question], asked: Sequence
     return [new.get(question, answer) for question, answer in zip(questions, asked, strict=True)]
 
 
+def without_abstention(agent: SearchAgent, search_cost: float) -> SearchAgent:
+    decider = replace(agent.agent.decider, critic=agent.agent.decider.critic.priced(0.0, search_cost))
+    return replace(agent, agent=replace(agent.agent, decider=decider))
+
+
+def lowest_cost(agent: SearchAgent, validation: Sequence[Question], searches: float) -> float:
+    """Returns the lowest search cost at which the agent makes at most this many searches a validation question."""
+    asked = ask(without_abstention(agent, COSTS[0]), validation)
+
+    def few_enough(cost: float) -> bool:
+        decider, made = without_abstention(agent, cost).agent.decider, 0
+        for question, answer in zip(validation, asked, strict=True):
+            path = answer.trajectory.decisions
+            again = (decider.decide(question, path[:n], decision) for n, decision in enumerate(path[:-1]))
+            made += len(list(itertools.takewhile(lambda decision: decision.action is Action.SEARCH, again)))
+        return made <= searches * len(validation)
+
+    return next(filter(few_enough, COSTS))
+
+
 def train_and_test(name: str, seed: int, output: Path) -> None:
     if (output / f"{name}.{seed}.test.jsonl").exists():
         return
@@ -101,7 +123,8 @@ def train_and_test(name: str, seed: int, output: Path) -> None:
         write_records(output / f"{name}.{seed}.validation.jsonl", answers(agent, validation, ask(agent, validation)))
     asked = ask(agent, test)
     if name == OURS and OFF.value:
-        bold = boundary_jax.load(run, {"method.wrong_cost": 0.0, "method.search_cost": OFF.value})
+        bold = without_abstention(agent, cost := lowest_cost(agent, validation, OFF.value))
+        print(f"With abstention off, seed {seed} takes a search cost of {cost:g}.")
         write_records(output / f"{OURS_OFF}.{seed}.test.jsonl", answers(bold, test, ask_again(bold, test, asked)))
     write_records(output / f"{name}.{seed}.test.jsonl", answers(agent, test, asked))
 

@@ -86,7 +86,7 @@ class Critic:
     """A logistic regression gives the chance that a draft is right, and a linear one what a search gains."""
 
     def __init__(self, paths: Sequence[Path], wrong_cost: float, search_cost: float, signals: Collection[str]) -> None:
-        self.wrong_cost, self.search_cost = wrong_cost, search_cost
+        self.wrong_cost, self.search_cost, self._paths, self._signals = wrong_cost, search_cost, paths, signals
         self._used = np.repeat([name in signals for name in SIGNALS], list(SIGNALS.values()))
         depths = range(max(map(len, paths), default=0))
         # These importance weights let a search that was rolled out by chance stand for those like it that were not.
@@ -121,6 +121,10 @@ class Critic:
             searches = (expected.argmax(1) == Action.SEARCH) & (chances > 0)
             searched = np.where(played, earned[here] - search_cost, expected[:, Action.SEARCH])
             earned[here] = np.where(searches, searched, stopped)
+
+    def priced(self, wrong_cost: float, search_cost: float) -> Critic:
+        """Returns the critic that the same records give under other costs."""
+        return Critic(self._paths, wrong_cost, search_cost, self._signals)
 
     def estimate(self, features: Sequence[float], depth: int) -> tuple[float, list[float]]:
         """Returns the probability that the draft is right, and the expected return of each `Action`."""
