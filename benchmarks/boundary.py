@@ -35,7 +35,9 @@ CORPUS = flags.DEFINE_string("corpus", None, "The passages to search.", required
 OUTPUT = flags.DEFINE_string("output", None, "The folder for the runs and their answers.", required=True)
 RUNS = flags.DEFINE_list("runs", [], "Each is CONFIG:SEED, and is trained as that config's `small` variant.")
 OVERRIDES = flags.DEFINE_string("overrides", "{}", "Config fields for every run, as JSON.")
-OFF = flags.DEFINE_float("abstention_off", None, "Also test `counterfactual` with no wrong_cost, at this many searches.")
+OFF = flags.DEFINE_float(
+    "abstention_off", None, "Also test `counterfactual` with no wrong_cost, at this many searches."
+)
 KIND = flags.DEFINE_string("kind", None, "A key of the test rows' `metadata`, within whose values skipping is checked.")
 
 OURS, OURS_OFF, GRPO, THRESHOLDS = "counterfactual", "counterfactual, abstention off", "grpo", "grpo + thresholds"

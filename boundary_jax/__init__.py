@@ -10,9 +10,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from boundary_jax.api import Answer, SearchAgent, load, train
+    from boundary_jax.api import Answer, SearchAgent, calibrate, load, train
 
-__all__ = ["Answer", "SearchAgent", "load", "train"]
+__all__ = ["Answer", "SearchAgent", "calibrate", "load", "train"]
 
 
 def __getattr__(name: str) -> Any:

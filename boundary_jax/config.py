@@ -13,13 +13,13 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from boundary_jax.configs import base, baselines
+from boundary_jax.configs import base, baselines, systems
 from boundary_jax.errors import InputError
 from boundary_jax.prompts import QUESTION
 from boundary_jax.rewards.critic import read_paths
 from boundary_jax.rewards.method import DECISIONS, Method
 from boundary_jax.rules import NOT_NEGATIVE, Rule, check_value, marks_by_path
-from boundary_jax.schema import CRITIC_FIELDS, fields_with
+from boundary_jax.schema import CRITIC_FIELDS, Prompt, fields_with
 from boundary_jax.urls import hide_keys, is_hidden, is_url
 
 FROM_EXPORT = "from_export"  # Only an export's config has this field.
@@ -28,7 +28,8 @@ FROM_EXPORT = "from_export"  # Only an export's config has this field.
 def packaged_configs() -> dict[str, Callable[..., ConfigDict]]:
     names = [module.name for module in pkgutil.iter_modules([str(Path(base.__file__).parent)])]
     modules = {name: importlib.import_module(f"{base.__package__}.{name}") for name in names}
-    return {name: m.get_config for name, m in modules.items() if hasattr(m, "get_config")} | baselines.CONFIGS
+    methods = {name: module.get_config for name, module in modules.items() if hasattr(module, "get_config")}
+    return methods | baselines.CONFIGS | systems.CONFIGS
 
 
 def load_config(source: str) -> ConfigDict:
@@ -66,6 +67,7 @@ def _exported_config(agent: Path) -> ConfigDict:
         config.data.update(train=(), test=())
         config.unlock()[FROM_EXPORT] = True
         paths = fields_with(Rule.EXPORTED) + CRITIC_FIELDS * decides
+        saved["prompt"] = vars(Prompt()) | saved["prompt"]  # An export of format 1 lacks the later fields.
         fields = {path: saved[path.partition(".")[0]][path.partition(".")[2]] for path in paths}
         if not all(QUESTION in fields[f"prompt.{name}"] for name in ("search", "no_search")):
             raise ValueError(f"a prompt has no {QUESTION}")

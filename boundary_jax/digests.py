@@ -7,7 +7,12 @@ from collections.abc import Iterable
 from pathlib import Path
 
 PACKAGE = Path(__file__).resolve().parent
-_PRESENTATION = ("analysis", "cli", "configs")  # These show results or choose settings, and compute no result.
+_PRESENTATION = (
+    "analysis",
+    "cli",
+    "configs",
+    "serving",
+)  # These show results or choose settings, and compute no result.
 
 
 def digest(value: object) -> str:

@@ -4,13 +4,14 @@ A template is text that holds `{question}` once. A line of three dashes ends the
 starts the user's; with no such line, all of it is the user's.
 """
 
+import re
 from pathlib import Path
 
 from boundary_jax.errors import InputError
 from boundary_jax.protocol import ABSTENTION
 
 QUESTION = "{question}"
-_DIVIDER = "\n---\n"
+_DIVIDER, _ANY_DIVIDER = "\n---\n", re.compile(r"\r?\n---\r?\n")
 
 _REASON = "Work out the answer to the user's question. Do your reasoning between <think> and </think>. "
 _BOXED_SEARCH = (
@@ -28,6 +29,8 @@ _PLAIN_ANSWER = (
     "When you are ready, give a few words and no explanation between <answer> and </answer>, "
     "as in <answer> Nairobi </answer>."
 )
+_TOOLS = "Answer the user's question, and call a tool whenever you need one. "
+_TOOLS_ANSWER = "End with the exact answer, and no more, as in <answer>\\boxed{Nairobi}</answer>."
 
 TEMPLATES = {
     "boxed": _REASON + _BOXED_SEARCH + _BOX + _BOXED_EXAMPLE + _DIVIDER + QUESTION,
@@ -47,6 +50,10 @@ TEMPLATES = {
         "Answer the question below from what you know. Reason between <think> and </think> first. "
         f"{_PLAIN_ANSWER}\nQuestion: {QUESTION}"
     ),
+    # The chat template describes the tools.
+    "tools": _TOOLS + _TOOLS_ANSWER + _DIVIDER + QUESTION,
+    "tools_idk": _TOOLS + _ABSTAIN + _TOOLS_ANSWER + _DIVIDER + QUESTION,
+    "tools_no_search": "Answer the user's question from what you know. " + _TOOLS_ANSWER + _DIVIDER + QUESTION,
     # A warm-started model learns the protocol from demonstrations, so these only say which one applies.
     "brief_boxed": f"Search if needed. Box the answer.{_DIVIDER}{QUESTION}",
     "brief_boxed_idk": f"Search if needed. Box the answer, or say you don't know.{_DIVIDER}{QUESTION}",
@@ -67,7 +74,7 @@ def resolve_template(source: str) -> str:
     elif source in TEMPLATES:
         template = TEMPLATES[source]
     elif len(source) < 256 and Path(source).is_file():
-        template = Path(source).read_text(encoding="utf-8-sig").strip()
+        template = Path(source).read_bytes().decode("utf-8-sig")
     else:
         raise InputError(
             f"prompt {source[:80]!r} is not a file, text that holds {QUESTION}, or one of {', '.join(TEMPLATES)}"
@@ -78,7 +85,5 @@ def resolve_template(source: str) -> str:
 
 
 def chat_messages(template: str) -> list[dict[str, str]]:
-    system, divided, user = template.partition(_DIVIDER)
-    if not divided:
-        return [{"role": "user", "content": template}]
-    return [{"role": "system", "content": system}, {"role": "user", "content": user}]
+    *system, user = _ANY_DIVIDER.split(template, maxsplit=1)
+    return [*({"role": "system", "content": text} for text in system), {"role": "user", "content": user}]

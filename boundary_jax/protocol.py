@@ -1,20 +1,27 @@
-"""This module defines the two tag protocols (response formats) and their parser, for training and `score` alike.
+"""This module defines the protocols (response formats) and their parser, for training and `score` alike.
 
 Scores are read from the policy's spans only. So a tag inside a passage counts for nothing, and a
 result block counts only if the environment wrote it.
 """
 
 import abc
+import json
 import re
 import unicodedata
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
 
-from boundary_jax.trajectory import Author, Outcome, Passage, Span
+from boundary_jax.errors import InputError
+from boundary_jax.trajectory import SEARCH, Author, Outcome, Passage, Span
 
 SEARCH_END = "</search>"
 ANSWER_END = "</answer>"
 ABSTENTION = "I DON'T KNOW"
 _UNKNOWN = re.compile(r"(?<![a-z])i[\s_]+do[\s_]*n(?:o|[\W\u02bc]{0,2})t[\s_]+know", re.IGNORECASE)
+PASSAGES, NO_RESULTS = "{passages}", "No results."
+_FUNCTION_RESULT = "\n<tool_response>\n{passages}\n</tool_response>\n"  # The template's own ids stand for these tags.
+PASSAGE_FIELD = re.compile(r"\{(rank|title|title_line|text)\}")
 _BOX = re.compile(r"\\boxed\s*\{")
 _BARE_BOX = re.compile(r"\$\\boxed ([^${]+)\$")
 _LATEX_STYLE = r"\\(?:text(?:bf|it|rm|sf|tt|sc|normal)?|math(?:rm|bf|it|sf|tt)|mbox|emph|operatorname)\s*\{"
@@ -35,10 +42,15 @@ def first_block(text: str, tag: str) -> str | None:
     return content if closed else None
 
 
-def query_of(turn: str) -> str | None:
-    """Returns the query that a turn asks for. It is empty for a blank search, and None with no search block."""
-    query = last_block(turn, "search")
-    return None if query is None else query.strip()
+def title_line(title: str) -> str:
+    """Returns a title as wiki-18 writes it, on the first line of a passage."""
+    title = title.replace("\n", " ").replace('"', '""')
+    return f'"{title}"' if " " in title or '"' in title else title
+
+
+def read_title_line(line: str) -> str:
+    line = line.strip()
+    return line[1:-1].replace('""', '"').strip() if line.startswith('"') and line.endswith('"') else line
 
 
 def last_box(text: str) -> str | None:
@@ -76,12 +88,42 @@ def says_unknown(text: str) -> bool:
     return bool(_UNKNOWN.search(unicodedata.normalize("NFKC", without_latex(text))))
 
 
+def _words(text: str) -> list[str]:
+    return re.findall(r"\w+", unicodedata.normalize("NFKC", text).casefold())
+
+
+class Call(NamedTuple):
+    tool: str
+    arguments: Any  # They are the text between the tool's tags, or what a function call gives.
+
+    @property
+    def query(self) -> str | None:
+        """Returns the query of a search, which is empty for a blank one, or None for any other call."""
+        query = self.arguments.get("query") if isinstance(self.arguments, dict) else self.arguments
+        return query.strip() if self.tool == SEARCH and isinstance(query, str) else None
+
+
+@dataclass(frozen=True, kw_only=True)
 class TagProtocol(abc.ABC):
-    name: str
-    result_tag: str
-    result_margins: tuple[str, str]  # This whitespace goes before and after a result block.
-    hint: str | None  # It follows a turn with no action. Without a hint, such a turn ends the rollout.
-    grades_first_answer: bool  # Of several answer blocks, either the first or the last is graded.
+    name: ClassVar[str]
+    grades_first_answer: ClassVar[bool]  # Of several answer blocks, either the first or the last is graded.
+    calls_functions: ClassVar[bool] = False  # If so, the chat template shows the tools and their results.
+
+    result: str  # This is a result block, with {passages} in it.
+    passage: str | None = None  # It lays out one passage. By default that is `[rank] title: text`.
+    hint: str | None = None  # It follows a turn with no action. Without a hint, such a turn ends the rollout.
+    abstentions: tuple[str, ...] = ()  # These answers abstain, beside "I don't know".
+    tools: tuple[str, ...] = (SEARCH,)
+
+    def __post_init__(self) -> None:
+        if self.result.count(PASSAGES) != 1 or not all(part.strip() for part in self.result.split(PASSAGES)):
+            raise InputError(f"prompt.result must hold {PASSAGES} once, between an opening and a closing text")
+        if self.calls_functions and self.result != _FUNCTION_RESULT:
+            raise InputError("under prompt.protocol=tools the chat template writes the result; unset prompt.result")
+        if self.passage is not None and self.passage.count("{text}") != 1:
+            raise InputError("prompt.passage must hold {text} once, and may hold {rank}, {title} and {title_line}")
+        if not all(map(_words, self.abstentions)):
+            raise InputError("each of prompt.abstentions must have a word")
 
     @abc.abstractmethod
     def write_answer(self, answer: str) -> str:
@@ -95,22 +137,51 @@ class TagProtocol(abc.ABC):
     def _well_formed(self, turns: Sequence[str]) -> bool:
         """Returns whether the policy's text, split where results were inserted, follows the tag rules."""
 
+    @property
+    def abstention(self) -> str:
+        return self.abstentions[0] if self.abstentions else ABSTENTION
+
+    @property
+    def call_ends(self) -> tuple[str, ...]:
+        return tuple(f"</{tool}>" for tool in self.tools)
+
+    @property
+    def stops(self) -> tuple[str, ...]:
+        """Returns the strings that end a turn."""
+        return (*self.call_ends, ANSWER_END)
+
+    def write_search(self, query: str) -> str:
+        return f"<search>{query}{SEARCH_END}"
+
+    def call_in(self, turn: str) -> Call | None:
+        """Returns the last complete call of a turn."""
+        tool = max(self.tools, key=lambda name: turn.rfind(f"</{name}>"))
+        arguments = last_block(turn, tool)
+        return None if arguments is None else Call(tool, arguments)
+
+    def query_in(self, turn: str) -> str | None:
+        call = self.call_in(turn)
+        return call.query if call else None
+
     def result_parts(self, passages: Sequence[Passage]) -> tuple[str, str, str]:
         """Returns the opening tag, the retrieved text and the closing tag of a result block (the tool response)."""
-        lines = [
-            f"[{rank}] {passage.title}: {passage.text}" if passage.title else f"[{rank}] {passage.text}"
-            for rank, passage in enumerate(passages, start=1)
-        ]
-        body = "\n".join(lines) or "No results."
-        before, after = self.result_margins
-        return f"{before}<{self.result_tag}>\n", body, f"\n</{self.result_tag}>{after}"
+        lines = [self._write_passage(rank, passage) for rank, passage in enumerate(passages, start=1)]
+        before, _, after = self.result.partition(PASSAGES)
+        return before, "\n".join(lines) or NO_RESULTS, after
+
+    def passage_layout(self, titled: bool) -> str:
+        return self.passage or ("[{rank}] {title}: {text}" if titled else "[{rank}] {text}")
+
+    def _write_passage(self, rank: int, passage: Passage) -> str:
+        values = vars(passage) | {"rank": str(rank), "title_line": title_line(passage.title)}
+        return PASSAGE_FIELD.sub(lambda found: values[found[1]], self.passage_layout(bool(passage.title)))
 
     def parse(self, spans: Sequence[Span]) -> Outcome:
         turns = [""]
         for span in spans:
             if span.author is Author.POLICY:
                 turns[-1] += span.text
-            elif span.author is Author.SEARCH:
+            elif span.author in (Author.SEARCH, Author.TOOL):
                 turns.append("")
         # The policy may carry on from think tags that its chat template wrote, or start afresh.
         opening = "".join(span.text for span in spans if span.author is Author.TEMPLATE)
@@ -120,35 +191,36 @@ class TagProtocol(abc.ABC):
         return Outcome(
             answer=answer,
             valid=answer is not None and well_formed,
-            abstained=says_unknown(block or ""),
-            searches=sum(bool(query_of(turn)) for turn in turns[:-1]),
+            abstained=says_unknown(block or "") or any(_words(answer or "") == _words(a) for a in self.abstentions),
+            searches=sum(bool(self.query_in(turn)) for turn in turns[:-1]),
         )
 
     def split(self, response: str) -> list[Span]:
-        """Splits plain text into spans. A result block directly after a closed search is the environment's."""
-        opening = re.compile(rf"{SEARCH_END}\s*<{self.result_tag}>")
-        closing = f"</{self.result_tag}>"
+        """Splits plain text into spans. A result block directly after a closed call is the environment's."""
+        opening, _, closing = map(str.strip, self.result.partition(PASSAGES))
+        ends = "|".join(map(re.escape, self.call_ends))
         spans, done = [], 0
-        for match in opening.finditer(response):
-            start = match.start() + len(SEARCH_END)
-            if start <= done or query_of(response[done:start]) is None:
+        for match in re.finditer(rf"({ends})\s*{re.escape(opening)}", response):
+            start = match.end(1)
+            if start <= done or not (call := self.call_in(response[done:start])):
                 continue
             # A block that never closes was cut by a length limit, and runs to the end.
-            close = response.find(closing, start)
+            close = response.find(closing, match.end())
             end = len(response) if close < 0 else close + len(closing)
-            spans += [Span(Author.POLICY, response[done:start]), Span(Author.SEARCH, response[start:end])]
+            author = Author.TOOL if call.query is None else Author.SEARCH
+            spans += [Span(Author.POLICY, response[done:start]), Span(author, response[start:end])]
             done = end
         return [*spans, Span(Author.POLICY, response[done:])]
 
 
+@dataclass(frozen=True, kw_only=True)
 class Boxed(TagProtocol):
     """In BAPO's and AKBE's protocol, free text is allowed between blocks, and the answer is boxed."""
 
     name = "boxed"
-    result_tag = "result"
-    result_margins = (" ", "")
-    hint = None
     grades_first_answer = True
+
+    result: str = " <result>\n{passages}\n</result>"
 
     def write_answer(self, answer: str) -> str:
         # With the spaces, the answer has the tokens that it had in the passage, and is easier to copy.
@@ -163,21 +235,58 @@ class Boxed(TagProtocol):
         return (
             text.count("<think>") == text.count("</think>") > 0
             and text.count("<answer>") == text.count(ANSWER_END) == 1
-            and "<search>" not in turns[-1]  # A search in the last turn got no result.
+            and not any(f"<{tool}>" in turns[-1] for tool in self.tools)  # A call in the last turn got no result.
         )
 
 
+@dataclass(frozen=True, kw_only=True)
+class FunctionCalls(Boxed):
+    """The model calls tools as its chat template taught it, in Qwen's and Hermes's JSON. The answer is boxed."""
+
+    name = "tools"
+    calls_functions = True
+
+    result: str = _FUNCTION_RESULT
+
+    @property
+    def call_ends(self) -> tuple[str, ...]:
+        return ("</tool_call>",)
+
+    def write_search(self, query: str) -> str:
+        return write_function_call(SEARCH, {"query": query})
+
+    def call_in(self, turn: str) -> Call | None:
+        if (block := last_block(turn, "tool_call")) is None:
+            return None
+        try:
+            call = json.loads(block)
+            json.dumps(call, ensure_ascii=False).encode()  # Half a surrogate pair could not be searched for or saved.
+            return Call(str(call["name"]), call["arguments"])
+        except ValueError, LookupError, TypeError, RecursionError:
+            return Call("", block)
+
+    def _well_formed(self, turns: Sequence[str]) -> bool:
+        text, calls = "".join(turns), map(self.call_in, turns[:-1])
+        answers_once = text.count("<answer>") == text.count(ANSWER_END) == 1 and "<tool_call>" not in turns[-1]
+        return answers_once and all(call and call.tool in self.tools for call in calls)
+
+
+def write_function_call(name: str, arguments: object) -> str:
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments}, ensure_ascii=False)}\n</tool_call>"
+
+
+@dataclass(frozen=True, kw_only=True)
 class Plain(TagProtocol):
     """SAAS's and Search-R1's protocol is (think search information)* think answer, with nothing between blocks."""
 
     name = "plain"
-    result_tag = "information"
-    result_margins = ("\n\n", "\n\n")
-    hint = (
+    grades_first_answer = False
+
+    result: str = "\n\n<information>\n{passages}\n</information>\n\n"
+    hint: str | None = (
         "\nThat turn had no action. Put a query between <search> and </search>, "
         "or the answer between <answer> and </answer>.\n"
     )
-    grades_first_answer = False
 
     def write_answer(self, answer: str) -> str:
         return f"<answer> {answer} {ANSWER_END}"
@@ -186,9 +295,9 @@ class Plain(TagProtocol):
         return block.strip()
 
     def _well_formed(self, turns: Sequence[str]) -> bool:
-        actions = ["search"] * (len(turns) - 1) + ["answer"]
+        actions = [*(call.tool if call else SEARCH for call in map(self.call_in, turns[:-1])), "answer"]
         for turn, action in zip(turns, actions, strict=True):
-            pieces = re.split(r"(</?(?:think|search|answer)>)", turn)
+            pieces = re.split(rf"(</?(?:think|answer|{'|'.join(self.tools)})>)", turn)
             tags, outside_blocks = pieces[1::2], pieces[::4]
             if tags != ["<think>", "</think>", f"<{action}>", f"</{action}>"]:
                 return False
@@ -197,4 +306,4 @@ class Plain(TagProtocol):
         return True
 
 
-PROTOCOLS: dict[str, TagProtocol] = {protocol.name: protocol for protocol in (Boxed(), Plain())}
+PROTOCOLS: dict[str, TagProtocol] = {protocol.name: protocol for protocol in (Boxed(), Plain(), FunctionCalls())}

@@ -33,10 +33,15 @@ class Data:
 
 @dataclass(frozen=True)
 class Prompt:
-    protocol: Literal["boxed", "plain"] = "boxed"
+    protocol: Literal["boxed", "plain", "tools"] = "boxed"
     search: str = "boxed"
     no_search: str = "boxed_no_search"
     thinking: bool = True
+    # Unset, these four are the protocol's own.
+    result: str | None = None
+    passage: str | None = None
+    hint: str | None = None
+    abstentions: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -61,7 +66,7 @@ class World:
 
 @dataclass(frozen=True)
 class Rollout:
-    engine: Annotated[Literal["jax", "sglang"], Rule.RESUMABLE, Rule.EVALUATED, Rule.SERVERS] = "jax"
+    engine: Annotated[Literal["jax", "sglang", "openai"], Rule.RESUMABLE, Rule.EVALUATED, Rule.SERVERS] = "jax"
     temperature: Positive = 1.0
     max_searches: Annotated[int, Rule.EXPORTED] = 3
     max_prompt_tokens: Annotated[Count, Rule.EXPORTED] = 1536
@@ -70,6 +75,7 @@ class Rollout:
     concurrency: Annotated[Count, Rule.RESUMABLE] = 32
     cache_dtype: Annotated[Literal["bfloat16", "float32"], Rule.EVALUATED] = "bfloat16"
     urls: Annotated[tuple[str, ...], Rule.RESUMABLE, Rule.SERVERS] = ()
+    prefill: Annotated[bool, Rule.RESUMABLE, Rule.EVALUATED, Rule.SERVERS] = False
     weights_folder: Annotated[str | None, Rule.RESUMABLE, Rule.SERVERS] = None
     server_wait: Annotated[float, Rule.RESUMABLE] = 900.0
     max_logprob_gap: Annotated[float, Rule.RESUMABLE] = 0.3

@@ -1,4 +1,4 @@
-"""The retriever, the rollout servers and the judge share one HTTP client and one retry policy."""
+"""The retriever, the rollout servers and chat endpoints share one HTTP client and one retry policy."""
 
 import logging
 import math
@@ -6,7 +6,9 @@ import os
 import re
 import time
 import urllib.parse
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
 from typing import Any
 
 import tenacity
@@ -52,6 +54,17 @@ class Retries:
             log.warning("Trying %s again, for up to %g s: %s", self._name, self._patience, state.outcome.exception())
 
 
+def _asked_wait(headers: Mapping[str, str]) -> float:
+    """Returns the seconds of `retry-after-ms`, or else of `Retry-After`, which is a number or a date."""
+    with suppress(KeyError, ValueError):
+        return float(headers["retry-after-ms"]) / 1000
+    with suppress(KeyError, ValueError):
+        return float(headers["Retry-After"])
+    with suppress(KeyError, ValueError):
+        return parsedate_to_datetime(headers["Retry-After"]).timestamp() - time.time()
+    return 0
+
+
 def parse_url(url: str, usage: str, may_have_query: bool = False) -> urllib3.util.Url:
     """Parses an HTTP URL, or raises `usage`. That message must not repeat the URL, which may hold an API key."""
     try:
@@ -83,9 +96,9 @@ class Endpoint:
         except urllib3.exceptions.HTTPError as error:
             raise Unavailable(self.without_keys(f"{route} {error}".strip())) from None
         said = f"{route} status {reply.status}: {self.without_keys(reply.data[:8192].decode(errors='replace')):.300}"
-        if reply.status >= 500 or reply.status in (408, 429):
-            asked = reply.headers.get("Retry-After", "")
-            raise Unavailable(said.strip(), float(asked) if asked.isdecimal() else 0)
+        # OpenAI also says 429 when the money has run out, which no wait mends.
+        if reply.status >= 500 or (reply.status in (408, 409, 429) and b"insufficient_quota" not in reply.data):
+            raise Unavailable(said.strip(), _asked_wait(reply.headers))
         if reply.status != 200:
             needs_key = self._key_variable and reply.status in (401, 403)
             advice = f". Set ${self._key_variable} to its API key" if needs_key else ""

@@ -16,18 +16,29 @@ def variant_name(variant: str | bool) -> str:
 
 
 @dataclass(frozen=True)
+class Evidence:
+    """One hop of a question rests on this gold paragraph, which these reference queries ask for."""
+
+    text: str
+    queries: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
 class Question:
     id: str
     text: str
     golds: tuple[str, ...]  # These are the ground-truth answers. With none, only abstaining is right.
     source: str = ""  # This names the benchmark (verl's `data_source`).
     supporting_titles: tuple[str, ...] = ()
+    evidence: tuple[Evidence, ...] = ()
 
 
 @dataclass(frozen=True)
 class Passage:
     title: str
     text: str
+    source: str = ""  # This is a path or a URL. The policy sees neither it nor the page.
+    page: int | None = None
 
 
 @dataclass(frozen=True)
@@ -39,6 +50,7 @@ class Search:
 class Author(enum.StrEnum):
     POLICY = "policy"
     SEARCH = "search"  # The span is a result block, that is, a tool response.
+    TOOL = "tool"  # The span is the result block of a tool other than search.
     NOTICE = "notice"  # The span is the hint after a turn with no action.
     TEMPLATE = "template"  # The chat template began the reply with think tags. Their tokens are the prompt's.
 
@@ -62,10 +74,27 @@ class Span:
     truncated: bool = False  # It is true if a result block was cut to fit.
     forced: bool = False  # Forced text counts as the policy's, but is left out of the loss mask.
     origin: tuple[int, ...] = ()  # This is the seed of the request that sampled it, so branches with this span agree.
+    entropies: tuple[float, ...] = ()  # If its draw asks, each token has -sum(p ln p) / ln V over the top candidates.
 
     @property
     def sampled(self) -> bool:
         return self.author is Author.POLICY and not self.forced
+
+
+@dataclass(frozen=True)
+class Turn:
+    """A turn is what the policy wrote in one go, and the environment's reply to it, if there was one."""
+
+    spans: tuple[Span, ...]
+    reply: Span | None
+
+    @property
+    def text(self) -> str:
+        return "".join(span.text for span in self.spans)
+
+    @property
+    def search(self) -> Search | None:
+        return self.reply.search if self.reply else None
 
 
 @dataclass(frozen=True)
@@ -83,7 +112,7 @@ class Score:
     """A score is what a method's scorer (its reward function) gives one rollout."""
 
     correctness: float  # This is the reward before any boundary term.
-    turns: tuple[float, ...] = ()  # A scorer may also give a value for each of the policy's turns.
+    turns: tuple[float, ...] = ()  # These step rewards go to the rollout's turns, in order.
     method: object = field(default=None, compare=False, repr=False)  # Only this method, which scored it, reads it.
 
 
@@ -102,6 +131,7 @@ class Trajectory:
     greedy: bool = False  # A greedy rollout is not a sample of the policy, so the RL loss leaves it out.
     score: Score | None = None
     decisions: tuple[Decision, ...] = ()  # A decider makes these. In training they go on past the rollout's end.
+    asides: tuple[Trajectory, ...] = ()  # A player sampled these on the side. They count as cost, and are not trained.
 
     @property
     def branches(self) -> list[Trajectory]:
@@ -110,8 +140,19 @@ class Trajectory:
 
     @property
     def confidence(self) -> float | None:
-        """Returns the critic's probability that the last draft is right, whether the agent answered or abstained."""
+        """Returns the estimated probability that the last draft is right, whether the agent answered or abstained."""
         return next((d.confidence for d in self.decisions if d.action is not Action.SEARCH), None)
+
+    @property
+    def turns(self) -> list[Turn]:
+        turns, written = [], list[Span]()
+        for span in self.spans:
+            if span.author is Author.POLICY:
+                written.append(span)
+            elif span.author is not Author.TEMPLATE:
+                turns.append(Turn(tuple(written), span))
+                written = []
+        return [*turns, Turn(tuple(written), None)] if written else turns
 
     @property
     def response(self) -> Tokens:

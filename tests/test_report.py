@@ -9,7 +9,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from boundary_jax.analysis import calibration
 from boundary_jax.analysis.curves import right_histogram, smooth
 from boundary_jax.analysis.diagnosis import diagnose
 from boundary_jax.analysis.format_rules import broken_rules
@@ -20,6 +19,7 @@ from boundary_jax.analysis.report.sample import sample_questions
 from boundary_jax.analysis.runs import Run, open_runs
 from boundary_jax.cli.main import run
 from boundary_jax.errors import InputError
+from boundary_jax.evaluation import confidence as calibration
 from boundary_jax.protocol import PROTOCOLS
 from boundary_jax.rewards.akbe import Category
 from boundary_jax.rewards.saas import Label

@@ -7,10 +7,10 @@ from urllib.parse import urlencode
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from boundary_jax.analysis import calibration
 from boundary_jax.analysis.report import write_report
 from boundary_jax.analysis.runs import Run
 from boundary_jax.cli.main import run
+from boundary_jax.evaluation import confidence as calibration
 from tests import quick, tiny
 
 pytestmark = pytest.mark.slow

@@ -52,7 +52,7 @@ CLAIMS = {
     ],
     "SAAS": [
         *_above("grpo", "searches", "react"),
-        *_below("saas", "searches", "grpo", "search_r1", "rft"),
+        *_below("saas", "searches", "grpo", "search_r1", "rft", "hiprag", "stepsearch"),
         Claim("saas", "accuracy", 1, "grpo", slack=3),
         *_above("saas", "no search on memorised", "grpo"),
         *_above("saas", "accuracy", "rft", "fixed_search_penalty", "saas_no_stages", "saas_frozen"),

@@ -1,4 +1,4 @@
-"""This module compares a sweep's runs, in Markdown."""
+"""This module compares a sweep's runs, in Markdown and LaTeX."""
 
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -8,6 +8,7 @@ from tabulate import tabulate
 from boundary_jax.analysis import truth
 from boundary_jax.analysis.claims import judge
 from boundary_jax.analysis.intervals import over_seeds
+from boundary_jax.analysis.tables import Table, render
 from boundary_jax.runs.folder import RunFolder
 
 Runs = Mapping[tuple[str, int], RunFolder]  # The key is the config and the seed.
@@ -26,12 +27,36 @@ def score_table(runs: Runs) -> pd.DataFrame:
     )
 
 
-def overall(scores: pd.DataFrame, metrics: Sequence[str] = _OVERALL) -> str:
+def means(scores: pd.DataFrame, metrics: Sequence[str] = _OVERALL) -> Table:
+    metrics = [metric for metric in metrics if metric in scores]
     rows = [
         (name, *(over_seeds(seeds[metric]).text(metric) for metric in metrics))
         for name, seeds in scores.groupby("config", sort=False)
     ]
-    return _markdown(rows, ("config", *metrics))
+    return Table(("config", *metrics), rows)
+
+
+def differences(scores: pd.DataFrame) -> Table:
+    """The table gives each config less the first, paired by seed."""
+    first, *others = scores.index.unique("config")
+    rows = [
+        (name, *(over_seeds(scores[metric][name] - scores[metric][first]).text(metric, "+") for metric in _OVERALL))
+        for name in others
+    ]
+    return Table((f"config, less {first}", *_OVERALL), rows)
+
+
+def overall(scores: pd.DataFrame, metrics: Sequence[str] = _OVERALL) -> str:
+    return render(means(scores, metrics), "markdown")
+
+
+def has_truth(scores: pd.DataFrame) -> bool:
+    return "no search on memorised" in scores
+
+
+def latex(scores: pd.DataFrame) -> str:
+    tables = [table for table in (means(scores), differences(scores)) if table.rows]
+    return "\n\n".join(render(table, "latex") for table in tables).replace("±", r"$\pm$") + "\n"
 
 
 def by_class(scores: pd.DataFrame) -> str:
@@ -90,16 +115,18 @@ def document(runs: Runs, scores: pd.DataFrame) -> str:
     seeds = sorted({seed for _, seed in runs})
     sections = {
         "Overall": overall(scores),
+        "Paired differences": render(gaps, "markdown") if (gaps := differences(scores)).rows else "",
         "In detail": overall(scores, _DETAILS),
-        "By true class": by_class(scores),
-        "Boundary labels": label_tables(runs),
-        "The papers' claims": claim_table(scores),
     }
+    if has_truth(scores):
+        sections["By true class"] = by_class(scores)
+        sections["Boundary labels"] = label_tables(runs) if any(name in _LABELLERS for name, _ in runs) else ""
+    sections["The papers' claims"] = claim_table(scores) if any(judge(scores)) else ""
     opening = (
         "# Sweep tables\n\nWritten by `boundary-jax sweep`. Scores are greedy, on the test questions, in percent "
-        f"except for searches and tokens.\nEach is a mean over the world seeds {seeds}, ± its 95% t interval.\n"
+        f"except for searches and tokens.\nEach is a mean over the seeds {seeds}, ± its 95% t interval.\n"
     )
-    return opening + "".join(f"\n## {title}\n\n{text}\n" for title, text in sections.items())
+    return opening + "".join(f"\n## {title}\n\n{text}\n" for title, text in sections.items() if text)
 
 
 def _markdown(rows: Iterable[Sequence[str]], headers: Sequence[str]) -> str:

@@ -14,12 +14,14 @@ def broken_rules(protocol: str, spans: Spans, prediction: str | None) -> list[st
     for author, text in spans:
         if author == "policy":
             turns[-1] += text
-        elif author == "search":
+        elif author in ("search", "tool"):
             turns.append("")
-    check = _plain_rules if protocol == "plain" else _boxed_rules
+    check = {"plain": _plain_rules, "tools": _function_rules}.get(protocol, _boxed_rules)
     # The policy may carry on from think tags that its chat template wrote, or start afresh.
     openings = ("", "".join(text for author, text in spans if author == "template"))
     broken = min((list(check([opening + turns[0], *turns[1:]])) for opening in openings), key=len)
+    if prediction is not None and not broken and "tool" in dict(spans):
+        return ["One of its calls is malformed, or got no result."]
     if broken or prediction is not None:
         return broken
     return [r"Its answer block has no complete \boxed{}."]
@@ -32,6 +34,18 @@ def _boxed_rules(turns: Sequence[str]) -> Iterator[str]:
         yield f"It has {opened} <think> and {closed} </think>, and they must be equally many."
     elif not opened:
         yield "It has no <think> block, and needs at least one."
+    yield from _answer_rules(text)
+    if "<search>" in turns[-1]:
+        yield "Its last turn has a <search>, which got no result."
+
+
+def _function_rules(turns: Sequence[str]) -> Iterator[str]:
+    yield from _answer_rules("".join(turns))
+    if "<tool_call>" in turns[-1]:
+        yield "Its last turn has a <tool_call>, which got no result."
+
+
+def _answer_rules(text: str) -> Iterator[str]:
     opened, closed = text.count("<answer>"), text.count("</answer>")
     if not (opened or closed):
         yield "It has no <answer> block, and needs exactly one."
@@ -39,8 +53,6 @@ def _boxed_rules(turns: Sequence[str]) -> Iterator[str]:
         yield f"It has {opened} <answer> and {closed} </answer>, and needs exactly one of each."
     elif text.index("</answer>") < text.index("<answer>"):
         yield "Its </answer> comes before its <answer>."
-    if "<search>" in turns[-1]:
-        yield "Its last turn has a <search>, which got no result."
 
 
 def _plain_rules(turns: Sequence[str]) -> Iterator[str]:

@@ -21,6 +21,7 @@ _LATEX = str.maketrans(
 )
 _HEADLINE = (
     "em", "f1", "cover_em", "precision", "idk_rate", "reliability", "tool_calls", "tool_productivity",
+    "answered", "error_rate", "no_answer_rate", "calibration_error",
 )  # fmt: skip
 
 Cell = str | float | Estimate

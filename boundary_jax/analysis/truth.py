@@ -3,6 +3,7 @@
 import pandas as pd
 
 from boundary_jax.analysis.runs import Run
+from boundary_jax.evaluation.metrics import reliability
 from boundary_jax.runs.folder import RunFolder
 
 CLASSES = ("memorised", "misleading", "corpus", "nowhere")
@@ -30,32 +31,41 @@ def tested(run: RunFolder) -> pd.DataFrame:
     return _with_truth(Run(run.path).rollouts(run.last_step(), "test"), run, "test")
 
 
-def scores(run: RunFolder) -> dict[str, float]:
-    """The result holds the test scores, with rates in percent. A rate over no rollouts is NaN."""
-    test, logged = tested(run), pd.DataFrame(run.metrics())
-    answerable = test[test.true_class != "nowhere"]
+def plain_scores(run: RunFolder) -> dict[str, float]:
+    """The result holds the test scores that need no true classes, with rates in percent."""
+    test, logged = Run(run.path).rollouts(run.last_step(), "test"), pd.DataFrame(run.metrics())
+    right_answer = (test.right & ~test.abstained).mean()
     rates = {
         "accuracy": test.right.mean(),
-        "precision": test.right[~test.abstained].mean(),
+        **reliability(test.right.mean(), right_answer, test.abstained.mean()),
         "abstains": test.abstained.mean(),
-        "reliability": test.right.mean() * (1 + test.abstained.mean()),
-        "abstentions on nowhere": (test.true_class[test.abstained] == "nowhere").mean(),
-        "abstains on answerable": answerable.abstained.mean(),
-        "no search on memorised": (test.tool_calls[test.true_class == "memorised"] == 0).mean(),
-        "accuracy on two searches": test.right[test.fewest_searches == 2].mean(),
         "malformed": 1 - test.valid.mean(),
     }
-    counts = {
+    return {name: 100 * float(rate) for name, rate in rates.items()} | {
         "searches": test.tool_calls.mean(),
-        "times the fewest searches": answerable.tool_calls.sum() / answerable.fewest_searches.sum(),
         "thousand tokens": logged.get("tokens/sampled", pd.Series()).sum() / 1000,
         "steps": run.last_step(),
         "probe rollouts": logged.get("no_search_rollouts", pd.Series()).mean(),
     }
+
+
+def scores(run: RunFolder) -> dict[str, float]:
+    """The result adds the scores by true class, if the run has a world. A rate over no rollouts is NaN."""
+    if not run.world.is_dir():
+        return plain_scores(run)
+    test = tested(run)
+    answerable = test[test.true_class != "nowhere"]
+    rates = {
+        "abstentions on nowhere": (test.true_class[test.abstained] == "nowhere").mean(),
+        "abstains on answerable": answerable.abstained.mean(),
+        "no search on memorised": (test.tool_calls[test.true_class == "memorised"] == 0).mean(),
+        "accuracy on two searches": test.right[test.fewest_searches == 2].mean(),
+    }
+    counts = {"times the fewest searches": answerable.tool_calls.sum() / answerable.fewest_searches.sum()}
     for kind, part in test.groupby("true_class"):
         rates |= {f"{kind}/accuracy": part.right.mean(), f"{kind}/abstains": part.abstained.mean()}
         counts[f"{kind}/searches"] = part.tool_calls.mean()
-    return {name: 100 * rate for name, rate in rates.items()} | counts
+    return plain_scores(run) | {name: 100 * rate for name, rate in rates.items()} | counts
 
 
 def labels(run: RunFolder) -> pd.DataFrame:

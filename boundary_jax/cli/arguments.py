@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 from types import NoneType
+from typing import Any
 
 from absl import flags
 from ml_collections import ConfigDict, config_flags
@@ -11,7 +12,8 @@ from ml_collections import ConfigDict, config_flags
 from boundary_jax.config import imported, leaves, load_config, unknown_field
 from boundary_jax.errors import InputError
 from boundary_jax.rules import marks_by_path
-from boundary_jax.runs.folder import RunFolder
+from boundary_jax.runs.folder import RunFolder, Step
+from boundary_jax.runs.parent import Parent, parse_step
 from boundary_jax.runs.settings import Settings, for_reading, resolve
 from boundary_jax.schema import FIELDS
 
@@ -30,7 +32,29 @@ def define_config_flag(values: flags.FlagValues) -> None:
 
 def define_run_flags(values: flags.FlagValues, required: bool = False) -> None:
     flags.DEFINE_string("workdir", None, "A run's folder.", flag_values=values, required=required)
-    flags.DEFINE_integer("step", None, "Which checkpoint; 0 is before RL. Default: the latest.", flag_values=values)
+    about = "A checkpoint's number, or `best` by validation. 0 is before RL. Default: the latest."
+    flags.DEFINE(_StepParser(), "step", None, about, values, flags.ArgumentSerializer())
+
+
+class _StepParser(flags.ArgumentParser):
+    def parse(self, argument: str) -> Step:
+        return parse_step(argument)
+
+
+def define_calibration_flag(values: flags.FlagValues) -> None:
+    about = "The calibration's file. Default: the run's or the export's own."
+    flags.DEFINE_string("calibration", None, about, flag_values=values)
+
+
+def define_dial_flags(values: flags.FlagValues) -> None:
+    error = "Abstain so that at most this share of the given answers is wrong. It needs `calibrate`."
+    flags.DEFINE_float("max_error", None, error, flag_values=values)
+    flags.DEFINE_float("search_cost", None, "What one search costs, in right answers.", flag_values=values)
+    define_calibration_flag(values)
+
+
+def dials_of(values: flags.FlagValues) -> dict[str, Any]:
+    return {name: values[name].value for name in ("max_error", "search_cost", "calibration")}
 
 
 def check_output(output: str, inputs: Sequence[str]) -> Path:
@@ -72,6 +96,8 @@ def parse_config(values: flags.FlagValues, arguments: Sequence[str], positional:
     parse_flags(values, own, positional)
     if values.config:
         config = load_config(values.config)
+    elif "from" in values and values["from"].value:
+        config = Parent.named(values["from"].value).run.config()
     elif run := named_run(values):
         config = run.config()
         if "step" in values:  # The command only reads the run.
@@ -88,7 +114,10 @@ def named_run(values: flags.FlagValues) -> RunFolder | None:
 
 def parse_settings(values: flags.FlagValues, arguments: Sequence[str], positional: list[str] | None = None) -> Settings:
     """Parses the flags into resolved settings, for a command that does not train."""
-    return resolve(parse_config(values, arguments, positional), named_run(values))
+    config = parse_config(values, arguments, positional)
+    if "step" in values and values.step is not None and not values.workdir:
+        raise flags.Error("--step needs --workdir")
+    return resolve(config, named_run(values))
 
 
 def override(config: ConfigDict, overrides: Sequence[str]) -> None:

@@ -5,8 +5,15 @@ Every rollout goes in OUT.rollouts.jsonl. The same command resumes."""
 
 from absl import flags
 
-from boundary_jax.cache import cache_folder
-from boundary_jax.cli.arguments import check_output, define_config_flag, define_run_flags, named_run, parse_settings
+from boundary_jax.cli.arguments import (
+    check_output,
+    define_config_flag,
+    define_dial_flags,
+    define_run_flags,
+    dials_of,
+    named_run,
+    parse_settings,
+)
 from boundary_jax.data.questions import read_questions
 from boundary_jax.data.sources import source_files, source_name
 from boundary_jax.errors import InputError
@@ -15,6 +22,7 @@ from boundary_jax.errors import InputError
 def define_flags(values: flags.FlagValues) -> None:
     define_config_flag(values)
     define_run_flags(values)
+    define_dial_flags(values)
     flags.DEFINE_multi_string("input", None, "A source of questions, by default data.test", flag_values=values)
     flags.DEFINE_string("output", None, "The JSON file to write.", flag_values=values, required=True)
     over_search = "Also answer each question and query from memory. --noover_search saves that time."
@@ -27,8 +35,6 @@ def define_flags(values: flags.FlagValues) -> None:
 
 def run(values: flags.FlagValues, arguments: list[str]) -> None:
     settings, folder = parse_settings(values, arguments), named_run(values)
-    if folder is None and values.step is not None:
-        raise flags.Error("--step needs --workdir")
     if bool(values.judge_url) != bool(values.judge_model):
         raise flags.Error("a judge needs both --judge_url and --judge_model")
     if not (sources := values.input or (settings if folder else settings.config).data.test):
@@ -45,10 +51,10 @@ def run(values: flags.FlagValues, arguments: list[str]) -> None:
     output, judge = check_output(values.output, files), None
     check_output(str(transcripts_of(output)), files)
     if values.judge_url:
-        judge = Judge(values.judge_url, values.judge_model, cache_folder() / "judge.sqlite", values.judge_tokens)
+        judge = Judge(values.judge_url, values.judge_model, max_tokens=values.judge_tokens)
         judge.check()
 
     from boundary_jax.runs.evaluate import evaluate
 
-    evaluate(settings, folder, values.step, inputs, output, values.over_search, judge)
+    evaluate(settings, folder, values.step, inputs, output, values.over_search, judge, **dials_of(values))
     print(render(metric_table({"value [95% interval]": read_result(output)})))

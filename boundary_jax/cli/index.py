@@ -1,6 +1,7 @@
 """boundary-jax index --corpus=SOURCE --output=DIR
 
-Builds a search index, with its passages, for retrieval.index or `serve`. The same command resumes."""
+Builds a search index, with its passages, for retrieval.index or `serve`. The same command resumes,
+and takes in the files that were added, changed or removed since."""
 
 from pathlib import Path
 

@@ -18,18 +18,20 @@ _COMMANDS = {
     "train": "Train a search agent, or resume its run",
     "eval": "Score a run or a Hugging Face model on question files",
     "ask": "Put a question to a trained agent",
+    "calibrate": "Fit an agent's confidence, and certify how rarely it errs",
     "table": "Show evaluations side by side, as text, Markdown, LaTeX or CSV",
     "report": "Write an HTML page on one run or several",
     "export": "Write a run's weights as a Hugging Face folder",
     "score": "Apply a method's rewards to saved rollouts",
-    "sweep": "Train configs on several generated worlds, and compare them",
+    "sweep": "Train several configs with several seeds, and compare them",
     "data": "Show how questions are read, and how their sources overlap",
     "index": "Build a search index over a corpus",
-    "serve": "Serve an index over HTTP",
+    "serve": "Serve an agent, or an index, over HTTP",
+    "draft": "Write training questions from documents, with a language model",
     "plan": "Show the memory that a config needs on each device",
     "prepare": "Download a config's model, questions, corpus and index, to run offline",
 }
-_COMPUTING = {"train", "eval"}
+_COMPUTING = {"train", "eval", "calibrate"}
 
 
 def main() -> None:
@@ -42,7 +44,7 @@ def main() -> None:
 def run(arguments: list[str]) -> int:
     """Runs a command, and returns the exit status: 1 for input that cannot be used, 2 for a wrong command line."""
     if not arguments or arguments[0] in ("--help", "-h", "help"):
-        commands = "\n".join(f"  {name:8}{summary}" for name, summary in _COMMANDS.items())
+        commands = "\n".join(f"  {name:11}{summary}" for name, summary in _COMMANDS.items())
         print(f"usage: boundary-jax COMMAND [--help] [flags]\n\n{commands}")
         return 0 if arguments else 2
     name, *arguments = arguments

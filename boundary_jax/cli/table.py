@@ -1,6 +1,6 @@
 """boundary-jax table RESULT.json [RESULT.json ...] [--format=text|markdown|latex|csv]
 
-Scores the rollouts that `eval` saved, with 95% intervals, and each later result's paired difference from the first."""
+Scores the rollouts that `eval` or `score` saved, with 95% intervals, and each later one's paired difference."""
 
 from absl import flags
 
@@ -23,9 +23,9 @@ def run(values: flags.FlagValues, arguments: list[str]) -> None:
     from boundary_jax.analysis import tables
     from boundary_jax.analysis.names import short_names
     from boundary_jax.analysis.reproduction import reproduction
-    from boundary_jax.evaluation.results import read_result
+    from boundary_jax.evaluation.results import read_any_result, read_result
 
-    results = dict(zip(short_names(paths), map(read_result, paths), strict=True))
+    results = dict(zip(short_names(paths), map(read_result if values.paper else read_any_result, paths), strict=True))
     if values.paper:
         grpo, method = results.values()
         print(reproduction(values.paper, grpo, method, values.format))

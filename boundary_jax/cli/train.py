@@ -1,6 +1,7 @@
 """boundary-jax train --config=CONFIG --workdir=DIR [--config.FIELD=VALUE ...]
 
-Trains a search agent. The same command resumes the run, as does --workdir alone."""
+Trains a search agent. The same command resumes the run, as does --workdir alone.
+--from=RUN[:STEP] starts it as a fork of another run, whose config is then the default."""
 
 from absl import flags
 from tabulate import tabulate
@@ -18,6 +19,8 @@ _SHOWN = ("reward", "em", "f1", "tool_calls", "idk_rate", "reliability", "well_f
 def define_flags(values: flags.FlagValues) -> None:
     define_config_flag(values)
     flags.DEFINE_string("workdir", None, "The run's folder.", flag_values=values, required=True)
+    fork = "RUN[:STEP] to fork, with its optimiser, method's state and place in the data. STEP may be `best`."
+    flags.DEFINE_string("from", None, fork, flag_values=values)
     flags.DEFINE_string("coordinator", None, "For several hosts: HOST:PORT of process 0.", flag_values=values)
     flags.DEFINE_integer("processes", 1, "How many hosts run this command.", lower_bound=1, flag_values=values)
     flags.DEFINE_integer("process", 0, "Which of them this is. Process 0 samples and logs.", 0, flag_values=values)
@@ -40,11 +43,12 @@ def run(values: flags.FlagValues, arguments: list[str]) -> None:
 
     if values.coordinator:
         join(values.coordinator, values.processes, values.process)
-    folder = train(config, values.workdir)
+    folder = train(config, values.workdir, fork_from=values["from"].value)
     if values.process != 0:
         return
-    validated = [row for row in folder.metrics() if "eval/em" in row]
-    before, after = validated[0], validated[-1]
-    table = [(name, before[f"eval/{name}"], after[f"eval/{name}"]) for name in _SHOWN]
-    print(tabulate(table, ("validation, greedy", "before (step 0)", f"after (step {after['step']})"), floatfmt=".3f"))
+    validated = {row["step"]: row for row in folder.metrics() if "eval/em" in row}
+    steps = {"before": 0, "best": folder.best_step(), "after": max(validated)}
+    table = [(name, *(validated[step][f"eval/{name}"] for step in steps.values())) for name in _SHOWN]
+    headers = ("validation, greedy", *(f"{name} (step {step})" for name, step in steps.items()))
+    print(tabulate(table, headers, floatfmt=".3f"))
     print(f"The report is {folder.report}")

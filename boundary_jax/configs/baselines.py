@@ -18,6 +18,7 @@ GetConfig = Callable[..., ConfigDict]
 DAPO = {"loss.clip_high": 0.28, "dapo.rounds": 2, "dapo.overlong_share": 0.323}
 GSPO = {"loss.ratio": "sequence", "loss.aggregation": "sequence", "loss.clip_low": 3e-4, "loss.clip_high": 4e-4}
 AEPO = {"loss.entropy_advantage": 0.2, "loss.clip_keeps_gradient": True}
+SEARCH_R1_PASSAGE = "Doc {rank}(Title: {title_line}) {text}"
 _FROM_START = {"frozen.model": START}
 
 
@@ -48,6 +49,14 @@ def _no_search(variant: str | None = None) -> ConfigDict:
     return config
 
 
+def _search_r1(variant: str | None = None) -> ConfigDict:
+    """A warm-started model and the world's know one layout of results, so only a backbone gets Search-R1's."""
+    config = saas.get_config(variant, baselines.SearchR1)
+    if variant not in ("small", "world"):
+        config.prompt.update(result="\n\n<information>{passages}</information>\n\n", passage=SEARCH_R1_PASSAGE)
+    return config
+
+
 CONFIGS: dict[str, GetConfig] = {
     # These use no RL.
     "react": _like(akbe.get_config, baselines.EmGrpo, {"steps": 0}),
@@ -56,7 +65,7 @@ CONFIGS: dict[str, GetConfig] = {
     "rft": _like(saas.get_config, rft.Rft, _FROM_START),
     "rft_idk": _like(bapo.get_config, rft.ReliableRft, _FROM_START),
     # These use other rewards.
-    "search_r1": _like(saas.get_config, baselines.SearchR1),
+    "search_r1": _search_r1,
     "research": _like(grpo.get_config, baselines.ReSearch),
     "r1_searcher": _like(akbe.get_config, baselines.R1Searcher),
     "otc_po": _like(akbe.get_config, baselines.OtcPo),

@@ -13,6 +13,7 @@ from boundary_jax.data.instructions import TAGS
 from boundary_jax.data.jsonl import DECODER
 from boundary_jax.data.tables import TableRow
 from boundary_jax.errors import InputError
+from boundary_jax.trajectory import Evidence
 
 # The names are ranked by preference. Fields of one rank must agree. A dot goes into an object.
 _QUESTIONS = (("question", "questions", "question_text", "query", "problem", "q"), ("extra_info.question",))
@@ -101,6 +102,13 @@ class Fields:
             for _, value in self._find([name, f"metadata.{name}"]):
                 if titles := tuple(dict.fromkeys(filter(None, self._titles_in(name, value)))):
                     return titles
+        return ()
+
+    def evidence(self) -> tuple[Evidence, ...]:
+        """Returns each hop's gold paragraph and queries, from `evidence` or from MuSiQue's decomposition."""
+        for _, hops in self._find(["evidence", "question_decomposition", "metadata.question_decomposition"]):
+            if isinstance(hops, list) and (found := tuple(filter(None, map(_hop, hops)))):
+                return found
         return ()
 
     def _find(self, names: Sequence[str]) -> list[tuple[str, Any]]:
@@ -199,6 +207,17 @@ class Fields:
                 return _valid([ast.literal_eval(text) for text in _QUOTED.findall(value)])
             return _valid(ast.literal_eval(value.strip()))
         raise InputError(f"{self._where}: {value!r:.60} begins like a list or an object, but is not a valid one")
+
+
+def _hop(hop: object) -> Evidence | None:
+    match hop:
+        case {"support_paragraph": {"paragraph_text": str(text)}, "question": str(query)}:
+            return Evidence(text, (query,))
+        case {"text": str(text), "queries": list(queries)}:
+            return Evidence(text, tuple(map(str, queries)))
+        case {"text": str(text)} | str(text):
+            return Evidence(text)
+    return None
 
 
 def _valid(value: Any) -> Any:

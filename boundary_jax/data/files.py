@@ -1,6 +1,7 @@
 """This module reads files as streams of lines, whatever compression or archive they come in."""
 
 import bz2
+import functools
 import gzip
 import io
 import logging
@@ -20,7 +21,9 @@ MAX_ROW = 64 << 20  # This counts characters. A question with whole web pages as
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 TABLE_SUFFIXES = (".csv", ".tsv")
 RECORD_SUFFIXES = (*JSON_SUFFIXES, *TABLE_SUFFIXES, ".parquet", ".tar", ".tgz", ".zip")
-DOCUMENT_SUFFIXES = (".txt", ".text", ".md", ".markdown")
+MARKDOWN_SUFFIXES = (".md", ".markdown")
+CONVERTED_SUFFIXES = (".pdf", ".docx", ".html", ".htm", ".xhtml", ".rst")
+DOCUMENT_SUFFIXES = (".txt", ".text", *MARKDOWN_SUFFIXES, *CONVERTED_SUFFIXES)
 COMPRESSION_SUFFIXES = (".gz", ".bz2", ".xz", ".zst")
 READ_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError, tarfile.TarError, zipfile.BadZipFile)
 _BUFFER = 1 << 20
@@ -43,9 +46,15 @@ def is_dotfile(name: str) -> bool:
     return any(part.startswith(".") and part != ".." for part in PurePath(name).parts)
 
 
-def report_left_out(holder: object, names: Sequence[str]) -> None:
+def report_left_out(holder: object, names: Sequence[str], cause: str = "of another kind or split") -> None:
     if names:
-        log.warning("%s: leaving out %d other file(s): %s", holder, len(names), ", ".join(names[:5]))
+        warn_once(f"{holder}: leaving out {len(names)} file(s), {cause}: {', '.join(names)}")
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    """A command may read its sources several times."""
+    log.warning("%s", message)
 
 
 def too_large(where: str) -> InputError:
@@ -93,7 +102,7 @@ def members(path: Path, suffixes: Sequence[str]) -> Iterator[tuple[str, io.Buffe
         # The content decides, since wiki-18 is a tar that is named .jsonl.gz.
         if head[257:262] == b"ustar":
             entries = _tar_entries(stream)
-        elif head.startswith(b"PK\x03\x04"):
+        elif head.startswith(b"PK\x03\x04") and suffix_of(path) != ".docx":
             entries = _zip_entries(stream)
         else:
             yield str(path), stream

@@ -39,7 +39,7 @@ def choose_files(holder: str, names: Sequence[str], use: str, split: str | None)
     if use == "corpus":
         chosen = [name for name in chosen if not holds_queries(name)]
         if not chosen or any(suffix_of(name) in DOCUMENT_SUFFIXES for name in data):
-            chosen = [name for name in names if suffix_of(name) in DOCUMENT_SUFFIXES]
+            chosen = sorted([*chosen, *(name for name in names if suffix_of(name) in DOCUMENT_SUFFIXES)])
     elif (splits := {name: found for name in chosen if (found := _split_of(name))}) or split:
         if not splits:
             raise InputError(f"{holder}: #split does not apply, as no file is named for a split")
@@ -48,7 +48,7 @@ def choose_files(holder: str, names: Sequence[str], use: str, split: str | None)
         split = choose_split(holder, set(splits.values()), use, split)
         chosen = [name for name in splits if splits[name] == split]
     if not chosen:
-        raise InputError(f"{holder} holds no {'text, Markdown or passage' if use == 'corpus' else 'question'} files")
+        raise InputError(f"{holder} holds no {'document or passage' if use == 'corpus' else 'question'} files")
     report_left_out(holder, sorted(set(data) - set(chosen)))
     return chosen
 

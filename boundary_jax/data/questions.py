@@ -43,7 +43,9 @@ def read_questions(source: str | Path, use: Use = "test") -> list[Question]:
                 text, prompt_field = fields.question()
                 benchmark = benchmark_named(given) or given or fields.benchmark() or usual
                 identity = fields.id() or clean(f"{name}_{counts[name]}")
-                questions.append(Question(identity, text, fields.golds(), benchmark, fields.titles()))
+                questions.append(
+                    Question(identity, text, fields.golds(), benchmark, fields.titles(), fields.evidence())
+                )
             counts[name] += 1
             if prompt_field:
                 prompts[len(questions) - 1], whole = text, f"#question={prompt_field}"
@@ -76,6 +78,7 @@ def question_record(question: Question) -> dict[str, Any]:
     known = {
         "benchmark": question.source,
         "supporting_titles": list(question.supporting_titles),
+        "evidence": [{"text": hop.text, "queries": list(hop.queries)} for hop in question.evidence],
         "unanswerable": not question.golds,
     }
     row = {"id": question.id, "question": question.text, "golden_answers": list(question.golds)}
@@ -138,8 +141,8 @@ def split_questions(
     return [question for question in train if _wording_hash(question) not in chosen], overlap(train, chosen)
 
 
-def batch_at(questions: Sequence[Question], size: int, seed: int, step: int) -> list[Question]:
+def batch_at(questions: Sequence[Question], size: int, seed: int, step: int, shift: int = 0) -> list[Question]:
     """Returns the questions of `step`, counted from 1. Epochs follow on with no gap, so resuming needs no state."""
-    visits = [divmod(visit, len(questions)) for visit in range((step - 1) * size, step * size)]
+    visits = [divmod(visit + shift, len(questions)) for visit in range((step - 1) * size, step * size)]
     orders = {epoch: np.random.default_rng([seed, epoch]).permutation(len(questions)) for epoch in dict(visits)}
     return [questions[int(orders[epoch][offset])] for epoch, offset in visits]

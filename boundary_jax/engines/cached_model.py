@@ -102,6 +102,10 @@ class CachedModel:
             hidden, self._pools[index] = self._programs.run_layer(layer, self._pools[index], hidden, chunks)
         return hidden
 
+    def parts(self) -> tuple[ModelSpec, Float[Array, "V D"], list[Weights]]:
+        """Returns what a pass without the cache needs: the spec, the embedding, and each layer's weights."""
+        return without_lora(self._spec), self._outer["embed_tokens.weight"], self._layers
+
     def logits(self, hidden: Float[Array, "B 1 D"]) -> Float[Array, "B V"]:
         head = self._outer["embed_tokens.weight" if self._spec.architecture.tied else "lm_head.weight"]
         return self._programs.logits(self._outer["norm.weight"], head, hidden)

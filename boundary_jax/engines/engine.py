@@ -3,7 +3,7 @@
 import enum
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from boundary_jax.rules import Positive, PositiveShare
 from boundary_jax.trajectory import Tokens
@@ -39,6 +39,7 @@ class Request:
     sampling: Sampling = GREEDY
     prompt_length: int | None = None  # Requests with one prompt share a prefix. By default all of `tokens` is it.
     watch: Tokens = ()  # The log-probs of these ids are wanted at the first new position, even if none is drawn.
+    top_logprobs: int = 0  # The log-probs of this many of the likeliest tokens are wanted at each position.
 
 
 class Finish(enum.Enum):
@@ -55,6 +56,23 @@ class Completion:
     finish: Finish
     weight_version: int
     watched: tuple[float, ...] = ()  # These are the log-probs of the request's `watch`, taken in the same way.
+    top_logprobs: tuple[Sequence[float], ...] = ()
+
+
+@dataclass(frozen=True)
+class Inspect:
+    """This asks for an `Inspection` of these tokens, which only the JAX engine gives."""
+
+    tokens: Tokens
+    last: int = 0  # The entropies of this many of the last tokens are wanted.
+
+
+class Inspection(NamedTuple):
+    """It holds NumPy arrays from one forward pass. Attention is the last layer's."""
+
+    entropies: Any  # [last] Each is that of the distribution which the token came from.
+    attention: Any  # [T, T] A row has what one position pays to each, as a mean over the heads.
+    received: Any  # [T] This is the most that a token gets from any position, as a mean over the heads.
 
 
 @dataclass(frozen=True)

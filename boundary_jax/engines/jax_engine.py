@@ -13,9 +13,10 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from boundary_jax.engines.cached_model import BLOCK, CachedModel, Chunks
-from boundary_jax.engines.engine import Completion, Failure, Finish, Request, Sampling
+from boundary_jax.engines.engine import Completion, Failure, Finish, Inspect, Inspection, Request, Sampling
+from boundary_jax.engines.inspection import inspect
 from boundary_jax.engines.prefix_cache import SCRATCH, PrefixCache
-from boundary_jax.engines.sampling import sample, watched_logprobs
+from boundary_jax.engines.sampling import sample, top_logprobs, watched_logprobs
 from boundary_jax.errors import DivergenceError
 from boundary_jax.model.decoder import ModelSpec
 from boundary_jax.model.tokenizer import Tokenizer
@@ -34,6 +35,7 @@ class _Sequence:
     uniforms: np.ndarray  # Two for each token that it may draw.
     logprobs: list[float] = field(default_factory=list)
     watched: tuple[float, ...] = ()
+    top_logprobs: list[list[float]] = field(default_factory=list)
 
 
 _Chunk = tuple[_Sequence, int, int]  # A sequence's tokens from one position up to another.
@@ -107,6 +109,10 @@ class JaxEngine:
         ready = self._ready()
         return self._decode(ready) if ready else []
 
+    def inspect(self, need: Inspect) -> Inspection:
+        """Runs the tokens through the model at once, apart from the cache."""
+        return inspect(self._model, need)
+
     def _ready(self) -> list[_Sequence]:
         computed = self._cache.computed
         return [s for s in self._live if s.logprobs or len(s.tokens) == 1 or computed[s.slots[len(s.tokens) - 2]]]
@@ -175,6 +181,11 @@ class JaxEngine:
             watched = np.asarray(watched_logprobs(logits, rows, ids, seen, sampling))
             for n, sequence in watching.items():
                 sequence.watched = tuple(watched[n, : len(sequence.request.watch)].tolist())
+        if count := max(sequence.request.top_logprobs for sequence in sequences):
+            top = top_logprobs(logits, seen, sampling, count).tolist()
+            for row, sequence in zip(own_rows, sequences, strict=True):
+                if sequence.request.top_logprobs:
+                    sequence.top_logprobs.append(top[row][: sequence.request.top_logprobs])
         tokens, logprobs = sample(logits, rows, uniforms, seen, sampling)
         return tokens.tolist(), logprobs.tolist()
 
@@ -190,7 +201,8 @@ class JaxEngine:
             return None
         self._remove(sequence)
         new_tokens = tuple(sequence.tokens[len(sequence.request.tokens) :])
-        return Completion(rollout, new_tokens, tuple(sequence.logprobs), finish, self._version, sequence.watched)
+        logprobs, top = tuple(sequence.logprobs), tuple(sequence.top_logprobs)
+        return Completion(rollout, new_tokens, logprobs, finish, self._version, sequence.watched, top)
 
     def _remove(self, sequence: _Sequence) -> None:
         self._live.remove(sequence)

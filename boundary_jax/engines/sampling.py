@@ -45,6 +45,13 @@ def watched_logprobs(
     return logits[rows[:, None], ids] - jax.nn.logsumexp(logits, axis=-1)[rows, None]
 
 
+@partial(jax.jit, static_argnames=("sampling", "count"))
+def top_logprobs(
+    logits: Float[Array, "B V"], seen: Bool[Array, "B V"] | None, sampling: Sampling, count: int
+) -> Float[Array, "B count"]:
+    return jax.lax.top_k(jax.nn.log_softmax(_scale(logits, seen, sampling)), count)[0]
+
+
 def _scale(logits: Float[Array, "B V"], seen: Bool[Array, "B V"] | None, sampling: Sampling) -> Float[Array, "B V"]:
     if seen is not None:
         penalty = sampling.repetition_penalty

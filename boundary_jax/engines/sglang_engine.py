@@ -3,24 +3,24 @@
 import contextlib
 import logging
 import math
-import queue
 import resource
 import threading
 import uuid
 import zlib
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from boundary_jax.engines.engine import Completion, Failure, Finish, Request
+from boundary_jax.engines.in_flight import Call, InFlight
 from boundary_jax.engines.sglang_server import Server
 from boundary_jax.engines.snapshots import Snapshot, Snapshots
 from boundary_jax.errors import ServiceError, Unavailable
 from boundary_jax.model.weights import Weights
 from boundary_jax.trajectory import Tokens
 
-_POLL_SECONDS = 0.05
 _PROMPTS_PER_REQUEST = 16  # This bounds how many prompts' servers are remembered.
 _OTHER_FILES = 1024  # The rest of the process keeps the usual limit for itself.
 
@@ -28,11 +28,9 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)
-class _Call:
-    request: Request
+class _Call(Call):
     server: Server
     rid: str = ""  # This is SGLang's request id for the latest attempt.
-    cancelled: threading.Event = field(default_factory=threading.Event)
 
 
 def timeout_seconds(new_tokens: int, in_flight: int) -> float:
@@ -56,8 +54,7 @@ class SglangEngine:
     ) -> None:
         self.concurrency, self._servers, self._snapshots, self._end_tokens = concurrency, servers, snapshots, end_tokens
         self._snapshot: Snapshot | None = None
-        self._calls: dict[int, _Call] = {}
-        self._finished = queue.SimpleQueue[tuple[_Call, Completion | Failure]]()
+        self._in_flight = InFlight[_Call]()
         allow_sockets(2 * concurrency)  # A request has one, and its abort another.
         self.reset()
 
@@ -66,34 +63,24 @@ class SglangEngine:
         self._snapshot = self._snapshots.load(weights, version)
 
     def reset(self) -> None:
-        for rollout in list(self._calls):
+        for rollout in list(self._in_flight.calls):
             self.cancel(rollout)
         self._affinity: dict[Tokens, Server] = {}
 
     def submit(self, requests: Sequence[Request]) -> None:
-        in_flight = Counter(call.server for call in self._calls.values())
+        in_flight = Counter(call.server for call in self._in_flight.calls.values())
         for request in requests:
-            call = self._calls[request.rollout] = _Call(request, self._route(request, in_flight))
+            call = _Call(request, self._route(request, in_flight))
             in_flight[call.server] += 1
             seconds = timeout_seconds(request.max_new_tokens, max(in_flight[call.server], len(requests)))
-            # The thread is a daemon, so that a request which hangs cannot keep the process from ending.
-            threading.Thread(target=self._serve, args=(call, seconds), daemon=True).start()
+            self._in_flight.start(call, partial(self._serve, seconds=seconds))
 
     def cancel(self, rollout: int) -> None:
-        if call := self._calls.pop(rollout, None):
-            call.cancelled.set()
+        if call := self._in_flight.cancel(rollout):
             threading.Thread(target=_abort, args=(call,), daemon=True).start()
 
     def collect(self) -> list[Completion | Failure]:
-        try:
-            finished = [self._finished.get(timeout=_POLL_SECONDS)]
-        except queue.Empty:
-            return []
-        finished += [self._finished.get() for _ in range(self._finished.qsize())]
-        replies = [reply for call, reply in finished if not call.cancelled.is_set()]
-        for reply in replies:
-            del self._calls[reply.rollout]
-        return replies
+        return self._in_flight.collect()
 
     def _route(self, request: Request, in_flight: Counter[Server]) -> Server:
         """A group starts on the idlest server. Its turns and branches stay there, where their prefix is cached."""
@@ -104,13 +91,8 @@ class SglangEngine:
             del self._affinity[next(iter(self._affinity))]
         return server
 
-    def _serve(self, call: _Call, seconds: float) -> None:
-        reply: Completion | Failure
-        try:
-            reply = call.server.retries.call(lambda: self._generate(call, seconds), seconds, call.cancelled.is_set)
-        except Exception as error:
-            reply = Failure(call.request.rollout, error)
-        self._finished.put((call, reply))
+    def _serve(self, call: _Call, seconds: float) -> Completion:
+        return call.server.retries.call(lambda: self._generate(call, seconds), seconds, call.cancelled.is_set)
 
     def _generate(self, call: _Call, seconds: float) -> Completion:
         assert self._snapshot, "load() comes first"
@@ -134,6 +116,8 @@ class SglangEngine:
         body = {"rid": call.rid, "input_ids": request.tokens, "sampling_params": parameters, "return_logprob": True}
         if request.watch:
             body["token_ids_logprob"] = request.watch
+        if request.top_logprobs:
+            body["top_logprobs_num"] = request.top_logprobs
         try:
             server.ensure_weights(snapshot)
             return self._completion(request, server.call("/generate", body, seconds), snapshot)
@@ -159,7 +143,9 @@ class SglangEngine:
         finish = Finish.LENGTH if reason["type"] == "length" else finish
         first = {row[1]: row[0] for row in meta["output_token_ids_logprobs"][0]} if request.watch else {}
         watched = tuple(float(first[token]) for token in request.watch)
-        return Completion(request.rollout, tokens, tuple(row[0] for row in rows), finish, snapshot.version, watched)
+        top = tuple([row[0] for row in best] for best in meta["output_top_logprobs"]) if request.top_logprobs else ()
+        logprobs = tuple(row[0] for row in rows)
+        return Completion(request.rollout, tokens, logprobs, finish, snapshot.version, watched, top)
 
 
 def _abort(call: _Call) -> None:

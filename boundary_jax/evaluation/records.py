@@ -4,7 +4,7 @@ import itertools
 import random
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from boundary_jax.data.fields import Fields
 from boundary_jax.data.files import reading
 from boundary_jax.data.jsonl import read_records
 from boundary_jax.errors import InputError
-from boundary_jax.protocol import TagProtocol, query_of
+from boundary_jax.protocol import NO_RESULTS, PASSAGE_FIELD, PASSAGES, TagProtocol, read_title_line
 from boundary_jax.rewards import dapo
 from boundary_jax.rewards.answers import against_golds
 from boundary_jax.rewards.method import Choice, Method, Signal, checked_signal, score_groups
@@ -21,6 +21,7 @@ from boundary_jax.trajectory import (
     Author,
     Ending,
     Group,
+    Outcome,
     Passage,
     Question,
     Search,
@@ -143,10 +144,27 @@ def score_file(
     signals = checked_signal(method, groups, {**method.initial_state(), "stage": stage}, random.Random(seed))
     if overlong[1]:
         signals = [dapo.penalize_length(*pair, *overlong) for pair in zip(groups, signals, strict=True)]
+    recalled = {group.index: group.outcomes[0] for group in groups if not group.search_enabled}
     for held, group, signal in zip(members.values(), groups, signals, strict=True):
-        for (row, _), fields in zip(held, _reward_fields(group, signal), strict=True):
-            row.update(fields)
+        for (row, rollout), fields in zip(held, _reward_fields(group, signal), strict=True):
+            row.update(fields, measured=_measured(group, rollout, recalled.get(group.index)))
     return rows
+
+
+def _measured(group: Group, rollout: Trajectory, recalled: Outcome | None) -> dict[str, Any]:
+    """Returns what the metrics need of a row, under `eval`'s names. `recalled` is the question's answer from memory."""
+    question = group.question
+    return {
+        "question_id": question.id,
+        "question": question.text,
+        "golden_answers": question.golds,
+        "benchmark": question.source,
+        "supporting_titles": question.supporting_titles,
+        "search_enabled": group.search_enabled,
+        "searches": list(map(asdict, rollout.searches)),
+        "tokens": len(rollout.response),
+        **({"own_answer": None if recalled.abstained else recalled.answer} if recalled else {}),
+    }
 
 
 def _question(row: Mapping[str, Any], where: str) -> Question:
@@ -162,7 +180,7 @@ def _trajectory(row: Mapping[str, Any], where: str, protocol: TagProtocol, quest
     trajectory = Trajectory(against_golds(protocol.parse(spans), question.golds))
     own = row if row.get("spans") is not None else {}
     try:
-        spans = tuple(_with_searches(spans, own.get("passage_lengths")))
+        spans = tuple(_with_searches(spans, own.get("passage_lengths"), protocol))
         if counts := own.get("span_tokens"):
             spans = tuple(replace(span, tokens=(_NO_ID,) * n) for span, n in zip(spans, counts, strict=True))
         ending = Ending(own["ending"]) if own.get("ending") else None
@@ -171,34 +189,54 @@ def _trajectory(row: Mapping[str, Any], where: str, protocol: TagProtocol, quest
     return replace(trajectory, spans=spans, ending=ending, **{name: own[name] for name in _KEPT if name in own})
 
 
-def _with_searches(spans: Sequence[Span], lengths: list[list[list[int]]] | None) -> Iterator[Span]:
+def _with_searches(
+    spans: Sequence[Span], lengths: list[list[list[int]]] | None, protocol: TagProtocol
+) -> Iterator[Span]:
     """Yields the spans, and gives each result block back its passages, and its query from the turn before."""
     turn, number = "", 0
+    opening, _, closing = (re.escape(part.strip()) for part in protocol.result.partition(PASSAGES))
     for span in spans:
         if span.author is Author.SEARCH:
-            body = re.sub(r"^\s*<\w+>\n?|\n?</\w+>\s*$", "", span.text)
-            passages = _guess_passages(body) if lengths is None else _cut_passages(body, lengths[number])
-            span, number = replace(span, search=Search(query_of(turn) or "", tuple(passages))), number + 1
+            body = re.sub(rf"^\s*(?:{opening}|<\w+>)\n?|\n?(?:{closing}|</\w+>)\s*$", "", span.text)
+            read = _guess_passages(body, protocol) if lengths is None else _cut(body, lengths[number], protocol)
+            span, number = replace(span, search=Search(protocol.query_in(turn) or "", tuple(read))), number + 1
         turn = turn + span.text if span.author is Author.POLICY else ""
         yield span
 
 
-def _cut_passages(body: str, lengths: Sequence[Sequence[int]]) -> Iterator[Passage]:
-    for rank, (title, text) in enumerate(lengths, start=1):
-        body = body.removeprefix(f"[{rank}] ")
-        start = title and title + len(": ")
-        yield Passage(body[:title], body[start : start + text])
-        body = body[start + text + 1 :]
+def _read_passage(entry: str, layout: str, title: str, text: str) -> tuple[Passage, int] | None:
+    """Reads the passage that `entry` begins with, and says where it ends. `title` and `text` are patterns."""
+    fields = {
+        "rank": r"\d+",
+        "title": f"(?P<title>{title})",
+        "title_line": "(?P<line>.*?)",
+        "text": f"(?P<text>{text})",
+    }
+    parts = PASSAGE_FIELD.split(layout)
+    pattern = "".join(fields.pop(part, ".*?") if n % 2 else re.escape(part) for n, part in enumerate(parts))
+    if not (found := re.match(rf"{pattern}(?:\n|\Z)", entry, re.DOTALL)):
+        return None
+    named = found.groupdict()
+    return Passage(named.get("title") or read_title_line(named.get("line", "")), named["text"]), found.end()
 
 
-def _guess_passages(body: str) -> Iterator[Passage]:
-    """Parses passages from text alone. A title ends at the first colon, and a block with no ranks is one passage."""
-    unranked, *ranked = re.split(r"(?m)^\[\d+\] ", body)
-    if unranked.strip() not in ("", "No results."):
-        yield Passage("", unranked.strip())
-    for entry in map(str.strip, ranked):
-        title, colon, text = entry.partition(": ")
-        yield Passage(title, text) if colon else Passage("", entry)
+def _cut(body: str, lengths: Sequence[Sequence[int]], protocol: TagProtocol) -> Iterator[Passage]:
+    for title, text in lengths:
+        if not (read := _read_passage(body, protocol.passage_layout(title > 0), f".{{{title:d}}}", f".{{{text:d}}}")):
+            yield from _guess_passages(body, protocol)  # The rows were written under another layout.
+            return
+        yield read[0]
+        body = body[read[1] :]
+
+
+def _guess_passages(body: str, protocol: TagProtocol) -> Iterator[Passage]:
+    """Parses passages from text alone. A title ends as soon as it can, and a block with no ranks is one passage."""
+    before, ranked, after = protocol.passage_layout(titled=True).partition("{rank}")
+    rank = rf"{re.escape(before)}\d+{re.escape(PASSAGE_FIELD.split(after)[0])}" if ranked else "(?!)"
+    for entry in map(str.strip, re.split(rf"(?m)^(?={rank})", body)):
+        if entry not in ("", NO_RESULTS):
+            layouts = protocol.passage_layout(titled=True), protocol.passage_layout(titled=False), "{text}"
+            yield next(filter(None, (_read_passage(entry, layout, ".*?", ".*") for layout in layouts)))[0]
 
 
 def _spans(row: Mapping[str, Any], where: str, protocol: TagProtocol) -> tuple[Span, ...]:

@@ -1,8 +1,10 @@
 """This module computes metrics, bootstrap intervals and paired differences from saved rollouts, with no model."""
 
+import itertools
 import json
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +15,7 @@ import pandas as pd
 from boundary_jax.data.jsonl import read_records
 from boundary_jax.digests import digest
 from boundary_jax.errors import InputError
+from boundary_jax.evaluation.confidence import BINS, draft_of
 from boundary_jax.evaluation.metrics import Means, answer_counts, ratio, reliability, summarize
 from boundary_jax.rewards import official
 from boundary_jax.rewards.answers import against_golds, exact_match, holds_answer, normalize, unhedged_credit
@@ -39,12 +42,17 @@ def row_counts(row: Row) -> dict[str, float]:
     counts["official/em"] = unhedged_credit(official.exact_match, outcome, golds)
     counts["official/f1"] = unhedged_credit(official.f1, outcome, golds)
     counts["redundant"] = sum(_enough(row, searches[:number]) for number in range(1, len(searches)))
+    answered = not outcome.abstained and bool((outcome.answer or "").strip())
+    counts |= {"answered": answered, "no_answer_rate": not (answered or outcome.abstained)}
+    if draft := draft_of(row):
+        counts |= {"estimated": 1, f"gap {min(int(draft[0] * BINS), BINS - 1)}": draft[1] - draft[0]}
     if "seen" in row:
         counts |= {name: name == f"overlap/{row['seen']}" for name in OVERLAPS}
     if "own_answer" in row:
         known = exact_match(row["own_answer"], golds)
-        echoed = sum(holds_answer(shown([search]), search["own_answer"]) for search in searches)
-        counts |= {"known": known, "known_and_searched": known * bool(searches), "known_queries": echoed}
+        echoed = sum(holds_answer(shown([search]), search.get("own_answer")) for search in searches)
+        counts |= {"known": known, "known_and_searched": known * bool(searches)}
+        counts |= {"known_queries": echoed} if "measured" not in row else {}  # `score` cannot ask the queries.
     return counts | (_judged_counts(row, counts) if "verdicts" in row else {})
 
 
@@ -76,9 +84,15 @@ def _judged_counts(row: Row, counts: Mapping[str, float]) -> dict[str, float]:
 def _metrics(means: Means) -> dict[str, Any]:
     metrics = summarize(means) | {"accuracy": means["em"]} | {name: means[name] for name in _OFFICIAL}
     metrics |= {name: means[name] for name in OVERLAPS if name in means}
+    metrics |= {name: means[name] for name in ("answered", "no_answer_rate")}
+    metrics["error_rate"] = 1 - ratio(means["right_answer"], means["answered"])
+    if "estimated" in means:
+        gaps = sum(abs(mean) for name, mean in means.items() if name.startswith("gap "))
+        metrics["calibration_error"] = ratio(gaps, means["estimated"])
     metrics["proxy/redundant_search"] = ratio(means["redundant"], means["tool_calls"])
     if "known" in means:
         metrics["proxy/question_over_search"] = ratio(means["known_and_searched"], means["known"])
+    if "known_queries" in means:
         metrics["proxy/step_over_search"] = ratio(means["known_queries"], means["tool_calls"])
     if judged := {name.removeprefix("judged/"): mean for name, mean in means.items() if name.startswith("judged/")}:
         own = {"accuracy": judged["em"], **reliability(judged["em"], judged["right_answer"], means["idk_rate"])}
@@ -93,10 +107,17 @@ def _metrics(means: Means) -> dict[str, Any]:
 
 def _resampled(rows: Sequence[Row]) -> dict[str, np.ndarray]:
     """Returns each metric on the rows, and then on each resample. Equally many rows get the same resamples."""
-    counts, rng = pd.DataFrame(map(row_counts, rows), dtype=float), np.random.default_rng(0)
-    table, size = counts.to_numpy(), len(rows)
-    sums = [np.bincount(rng.integers(size, size=size), minlength=size) @ table for _ in range(RESAMPLES)]
-    return _metrics(dict(zip(counts, np.transpose([table.sum(0), *sums]) / size, strict=True)))
+    counts, rng = _counts(rows).assign(rollouts=1.0), np.random.default_rng(0)
+    if "measured" in rows[0]:  # A question's rollouts are alike, so they are drawn together.
+        counts = counts.groupby(np.array([row["question_id"] for row in rows]), sort=False).sum()
+    table, size = counts.to_numpy(), len(counts)
+    resamples = [np.bincount(rng.integers(size, size=size), minlength=size) @ table for _ in range(RESAMPLES)]
+    sums = np.transpose([table.sum(0), *resamples])
+    return _metrics(dict(zip(counts, sums / sums[-1], strict=True)))
+
+
+def _counts(rows: Sequence[Row]) -> pd.DataFrame:
+    return pd.DataFrame(map(row_counts, rows), dtype=float).fillna(0)
 
 
 def _estimate(values: np.ndarray) -> Estimate:
@@ -112,7 +133,7 @@ def estimates(rows: Sequence[Row]) -> dict[str, Estimate]:
 
 def official_values(rows: Sequence[Row]) -> dict[str, float]:
     """Returns the metrics, without intervals, as they are when the benchmarks' official EM and F1 replace ours."""
-    counts = pd.DataFrame(map(row_counts, rows), dtype=float)
+    counts = _counts(rows)
     counts["em"], counts["f1"] = counts["official/em"], counts["official/f1"]
     counts["right_answer"] = counts["em"] * (1 - counts["idk_rate"])
     return {name: float(value) for name, value in _metrics(counts.mean().to_dict()).items()}
@@ -121,7 +142,8 @@ def official_values(rows: Sequence[Row]) -> dict[str, float]:
 def paired(rows: Sequence[Row], baseline: Sequence[Row]) -> list[Sequence[Row]]:
     """Returns both sets of rows in one order, or raises if their questions differ."""
     ordered = [sorted(side, key=lambda row: (row["question"], row["question_id"])) for side in (rows, baseline)]
-    first, second = ([(row["question"], sorted(row["golden_answers"])) for row in side] for side in ordered)
+    asked = ([(row["question"], row["question_id"], sorted(row["golden_answers"])) for row in s] for s in ordered)
+    first, second = ([(text, golds) for (text, _, golds), _ in itertools.groupby(side)] for side in asked)
     if first != second:
         raise InputError(f"{rows[0]['input']} had other questions in the two evaluations, so they cannot be paired")
     return list(ordered)
@@ -129,6 +151,8 @@ def paired(rows: Sequence[Row], baseline: Sequence[Row]) -> list[Sequence[Row]]:
 
 def differences(rows: Sequence[Row], baseline: Sequence[Row]) -> dict[str, Estimate]:
     """Returns each metric's difference by a paired bootstrap, whose resamples take the same questions from both."""
+    if ("measured" in rows[0]) != ("measured" in baseline[0]):
+        raise InputError("the output of `score` can be paired with another of `score`, and not with that of `eval`")
     ours, theirs = map(_resampled, paired(rows, baseline))
     return {name: _estimate(values - theirs[name]) for name, values in ours.items() if name in theirs}
 
@@ -154,6 +178,22 @@ class Result:
 
     summary: Mapping[str, Any]
     rows: Sequence[Row]
+
+
+def scored_result(rows: Sequence[Row]) -> Result:
+    """Returns the rows that `score` wrote as a result. Rollouts without search count only if there are no others."""
+    measured = [{**row, **row["measured"], "input": "rollouts"} for row in rows]
+    return Result({}, [row for row in measured if row["search_enabled"]] or measured)
+
+
+def read_any_result(path: str | Path) -> Result:
+    """Reads what `eval` or `score` wrote."""
+    with suppress(InputError, StopIteration):
+        if "measured" in next(read_records(path))[1]:
+            rows = [row for _, row in read_records(path)]
+            if all(isinstance(row.get("measured"), dict) for row in rows):
+                return scored_result(rows)
+    return read_result(path)
 
 
 def read_result(path: str | Path) -> Result:

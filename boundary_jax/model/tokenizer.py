@@ -2,8 +2,8 @@
 
 import json
 import re
-from collections.abc import Sequence
-from functools import cache, lru_cache, partial
+from collections.abc import Mapping, Sequence
+from functools import cache, cached_property, lru_cache, partial
 from pathlib import Path
 
 import jinja2
@@ -12,6 +12,7 @@ from transformers import AutoTokenizer
 
 from boundary_jax.errors import InputError
 from boundary_jax.prompts import QUESTION, chat_messages
+from boundary_jax.protocol import write_function_call
 from boundary_jax.trajectory import Tokens
 
 _CACHED = 2048
@@ -42,6 +43,7 @@ class Tokenizer:
         self._plain.pre_tokenizer = self._full.pre_tokenizer
         added = [re.escape(token.content) for token in self._full.get_added_tokens_decoder().values()]
         self._added = re.compile("|".join(added) or r"(?!)")
+        self.size: int = self._full.get_vocab_size()
         self.end_of_turn: int = self._chat.eos_token_id
         self.end_tokens = frozenset({self.end_of_turn, *_generation_end_tokens(folder)})
         # Some templates begin the reply: with an open think block, or an empty one if thinking is off.
@@ -61,9 +63,33 @@ class Tokenizer:
         middle = self._plain.encode(untrusted, add_special_tokens=False).ids
         return (*self.encode(before), *middle, *self.encode(after))
 
-    def encode_prompt(self, template: str, question: str) -> Tokens:
-        before, after = self._render(template)
+    def encode_prompt(self, template: str, question: str, tools: str = "") -> Tokens:
+        """`tools` is the JSON of the functions that the chat template is to offer."""
+        before, after = self._render(template, tools)
         return self.encode_around(before, question, after)
+
+    def encode_reply(self, before: str, untrusted: str, after: str) -> Tokens:
+        """Encodes what the environment inserts between two turns of tags."""
+        return self.encode_around(before, untrusted, after)
+
+    def encode_function_result(self, untrusted: str) -> Tokens:
+        """Encodes all that the chat template puts between a function call and the policy's next turn."""
+        before, after = self._around_function_result
+        return self.encode_around(before, untrusted, after)
+
+    @cached_property
+    def _around_function_result(self) -> tuple[str, str]:
+        call = {"type": "function", "function": {"name": "f", "arguments": {}}}
+        calling = {"role": "assistant", "content": "", "tool_calls": [call]}
+        chat = self._apply([{"role": "user", "content": "?"}, calling, {"role": "tool", "content": QUESTION}])
+        _, called, rest = chat.rpartition(write_function_call("f", {}))
+        before, shown, after = rest.partition(QUESTION)
+        if not (called and shown):
+            raise InputError(
+                "prompt.protocol=tools needs a chat template that writes calls as JSON in <tool_call> tags, "
+                "as Qwen2.5's and Qwen3's do; use the boxed or the plain protocol"
+            )
+        return before, after
 
     def token_ends(self, untrusted: str) -> list[int]:
         """Returns the character offset at which each token of plain text ends."""
@@ -83,11 +109,11 @@ class Tokenizer:
         pairs = zip(encoding.ids, encoding.offsets, strict=True)
         return [untrusted[start:end] for token, (start, end) in pairs if token == self._chat.unk_token_id]
 
-    def _render_chat(self, template: str) -> tuple[str, str]:
-        """Returns the rendered chat before and after the question."""
+    def _apply(self, messages: Sequence[Mapping[str, object]], tools: str = "") -> str:
         try:
-            chat = self._chat.apply_chat_template(
-                chat_messages(template),
+            return self._chat.apply_chat_template(
+                messages,
+                tools=json.loads(tools) if tools else None,
                 tokenize=False,
                 add_generation_prompt=True,
                 enable_thinking=self._thinking,
@@ -95,6 +121,10 @@ class Tokenizer:
             )
         except jinja2.TemplateError as error:
             raise InputError(f"the model's chat template refuses the prompt: {error}") from error
+
+    def _render_chat(self, template: str, tools: str = "") -> tuple[str, str]:
+        """Returns the rendered chat before and after the question."""
+        chat = self._apply(chat_messages(template), tools)
         if chat.count(QUESTION) != 1:
             raise InputError("the model's chat template does not show the question exactly once")
         before, _, after = chat.partition(QUESTION)

@@ -23,7 +23,7 @@ from boundary_jax.trajectory import Passage
 
 # Saved indexes depend on all of these.
 _K1, _B = 1.5, 0.75
-_STOP_WORDS = frozenset((
+STOP_WORDS = frozenset((
     "an", "and", "are", "as", "at", "be", "but", "by", "for", "if", "in", "into", "is", "it", "no", "not", "of", "on",
     "or", "such", "that", "the", "their", "then", "there", "these", "they", "this", "to", "was", "will", "with",
 ))  # fmt: skip
@@ -51,7 +51,7 @@ class Bm25(LocalIndex):
     def _best(self, query: str, top_k: int) -> list[Hit]:
         """Returns the best passages that have a term in common with the query. Ties go to the earlier passage."""
         scores = np.zeros(len(self.passages), np.float32)
-        for term in self._stemmer.stemWords([word for word in self._words(query) if word not in _STOP_WORDS]):
+        for term in self._stemmer.stemWords([word for word in self._words(query) if word not in STOP_WORDS]):
             index = bisect.bisect_left(self._terms, term, hi=len(self._terms) - 1)
             if self._terms[index] == term:
                 span = slice(*self._spans[index])
@@ -66,7 +66,7 @@ class _Vocabulary(dict[str, int]):
     """A vocabulary maps each word to the number of its term, which is its stem. A stop word has -1."""
 
     def __init__(self) -> None:
-        super().__init__(dict.fromkeys(_STOP_WORDS, -1))
+        super().__init__(dict.fromkeys(STOP_WORDS, -1))
         self.terms: dict[str, int] = {}
         self._stemmer = Stemmer.Stemmer("english", 0)
 

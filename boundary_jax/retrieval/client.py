@@ -1,17 +1,17 @@
 """These retrievers call out of the package, to a server or a user's tool, and retry a search that fails."""
 
 import os
-import traceback
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from boundary_jax.data.corpus import split_contents
+from boundary_jax.data.corpus import origin_of, split_contents
 from boundary_jax.errors import InputError, Refused, Unavailable
 from boundary_jax.retrieval.retriever import MAX_QUERY_CHARACTERS, Retriever
 from boundary_jax.services import PATIENCE, Endpoint, Retries, parse_url
+from boundary_jax.tools import retryable
 from boundary_jax.trajectory import Passage
-from boundary_jax.urls import HIDDEN, QUERY_VARIABLE, hide_keys, hide_keys_in
+from boundary_jax.urls import HIDDEN, QUERY_VARIABLE, hide_keys
 
 _REQUEST_QUERIES = 256  # With this many at a time, one timeout suits any batch.
 
@@ -63,23 +63,16 @@ class RemoteRetriever:
 
 
 class RetriedTool:
-    def __init__(self, tool: Retriever) -> None:
+    def __init__(self, tool: Retriever, patience: float = PATIENCE) -> None:
         if not callable(getattr(tool, "search", None)):
             raise InputError(f"the search tool {type(tool).__name__} has no method search(queries, top_k)")
-        self._tool, self.retries = tool, Retries(f"the search tool {type(tool).__name__}")
+        self._tool, self.retries = tool, Retries(f"the search tool {type(tool).__name__}", patience)
 
     def search(self, queries: Sequence[str], top_k: int) -> list[list[Passage]]:
         return self.retries.call(lambda: self._ask(queries, top_k))
 
     def _ask(self, queries: Sequence[str], top_k: int) -> list[list[Passage]]:
-        try:
-            return [list(passages) for passages in self._tool.search(list(queries), top_k)]
-        except InputError:
-            raise
-        except Exception as error:
-            frame = traceback.extract_tb(error.__traceback__)[:2][-1]  # It is the tool's own, and not a library's.
-            cause = hide_keys_in(f"{type(error).__name__}: {error}")
-            raise Unavailable(f"{cause} ({frame.filename}, line {frame.lineno})") from error
+        return retryable(lambda: [list(passages) for passages in self._tool.search(list(queries), top_k)])
 
 
 def _listed(value: Any) -> list:
@@ -95,4 +88,4 @@ def _passage(hit: dict[str, Any]) -> Passage:
     title, text = split_contents(row["contents"], title) if "contents" in row else (title, row["text"])
     if not f"{title}{text}".encode().strip():  # Encoding also refuses half a surrogate pair.
         raise ValueError("an empty passage")
-    return Passage(title, text.strip())
+    return Passage(title, text.strip(), *origin_of(row))

@@ -1,5 +1,7 @@
 """Dense retrieval searches E5 embeddings in a FAISS index."""
 
+import hashlib
+import itertools
 import logging
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,7 +17,7 @@ from boundary_jax.errors import InputError
 from boundary_jax.model.encoder import Advance, Encoder
 from boundary_jax.model.huggingface import find_model
 from boundary_jax.retrieval.retriever import EXACT_VARIABLE, Hit, LocalIndex, contents
-from boundary_jax.retrieval.vectors import nearest, open_vectors, shard_over_gpus, write_approximate
+from boundary_jax.retrieval.vectors import Embed, nearest, open_vectors, shard_over_gpus, write_approximate
 from boundary_jax.trajectory import Passage
 
 _QUERY_PREFIX, _PASSAGE_PREFIX = "query: ", "passage: "
@@ -120,3 +122,26 @@ class Dense(LocalIndex):
 
     def _samples(self, count: int) -> list[Passage]:
         return [self.passages[row] for row in np.unique(np.linspace(0, len(self.passages) - 1, count).astype(int))]
+
+
+def embedder(passages: Sequence[Passage], encoder: E5, earlier: Dense | None) -> Embed:
+    """Returns what embeds rows of the passages. It copies the vector of any passage that `earlier` holds exactly."""
+    is_exact = earlier and isinstance(earlier.vectors, faiss.IndexFlat | faiss.IndexHNSWFlat)
+    known = {_key(passage): row for row, passage in enumerate(earlier.passages)} if earlier and is_exact else {}
+
+    def embed(rows: slice, advance: Advance) -> Float[np.ndarray, "rows D"]:
+        wanted = passages[rows]
+        old_rows = np.array([known.get(_key(passage), -1) for passage in wanted] if known else [-1] * len(wanted))
+        vectors, is_new = np.zeros((len(wanted), encoder.width), np.float32), old_rows < 0
+        if is_new.any():
+            vectors[is_new] = encoder.passages(list(itertools.compress(wanted, is_new)), advance)
+        if earlier and not is_new.all():
+            vectors[~is_new] = earlier.vectors.reconstruct_batch(old_rows[~is_new])
+            advance(int((~is_new).sum()))
+        return vectors
+
+    return embed
+
+
+def _key(passage: Passage) -> bytes:
+    return hashlib.blake2b(contents(passage).encode(), digest_size=16).digest()

@@ -1,26 +1,30 @@
-"""This module builds, resumes and opens an index folder. docs/retrieval.md gives its format."""
+"""This module builds, resumes, updates and opens an index folder. docs/retrieval.md gives its format."""
 
 import json
 import logging
+import shutil
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from boundary_jax.data.corpus import read_passages
 from boundary_jax.data.jsonl import sole_writer, write_atomically
 from boundary_jax.data.sources import absolute_source
+from boundary_jax.digests import digest
 from boundary_jax.errors import InputError
 from boundary_jax.retrieval.bm25 import Bm25, write_bm25
 from boundary_jax.retrieval.retriever import DEFAULT_ENCODER, KINDS, LocalIndex
-from boundary_jax.retrieval.store import PassageStore, passages_digest, write_store
+from boundary_jax.retrieval.store import PassageStore, passages_digests, write_store
 from boundary_jax.retrieval.words import format_1_words, words
 
 if TYPE_CHECKING:
     from boundary_jax.retrieval.dense import E5
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 VECTORS = "index.faiss"
 _MANIFEST, _LOCK, _EXACT = "index.json", ".lock", "exact.faiss"
-_DATA_FILES = ("passages.*", "terms.*", "postings.*", VECTORS)
+_UPDATE = "update-"
+_DATA_FILES = ("passages.*", "origins.*", "terms.*", "postings.*", VECTORS)
 
 log = logging.getLogger(__name__)
 
@@ -45,50 +49,98 @@ def build_index(
         _read(folder, advice="; use a new or empty folder")
     with sole_writer(folder / _LOCK, f"another process is building {folder}"):
         e5 = load_encoder(encoder) if dense else None
-        manifest = _store_passages(corpus, folder, kind, e5)
-        if "files" not in manifest:
-            if e5:
-                _write_vectors(folder, kind, e5, vectors)
-            elif kind == "bm25":
-                write_bm25(PassageStore(folder), folder)
-            files = {path.name: path.stat().st_size for pattern in _DATA_FILES for path in sorted(folder.glob(pattern))}
-            _save(folder, manifest | {"format_version": FORMAT_VERSION, "files": files})  # An older one may resume.
-            (folder / _EXACT).unlink(missing_ok=True)
-    return manifest["corpus"]["passages"]
+        manifest = _read(folder) if (folder / _MANIFEST).exists() else {}
+        if "corpus" in manifest and (digests := _changed(corpus, folder, manifest, kind, e5)):
+            manifest = _update(corpus, folder, manifest, digests, e5, vectors) if "files" in manifest else {}
+        return _build(corpus, folder, manifest, kind, e5, vectors)["corpus"]["passages"]
 
 
-def _store_passages(corpus: str, folder: Path, kind: str, e5: E5 | None) -> dict[str, Any]:
-    """Stores the passages and returns the manifest. If an earlier build stored them, checks that it was the same."""
-    manifest = _read(folder) if (folder / _MANIFEST).exists() else {}
+def _build(
+    corpus: str,
+    folder: Path,
+    manifest: dict[str, Any],
+    kind: str,
+    e5: E5 | None,
+    vectors: Path | None,
+    old: Path | None = None,
+) -> dict[str, Any]:
+    """Stores the passages and indexes them, as far as the manifest says that this is still to do."""
     if "corpus" not in manifest:
         manifest = {"format_version": FORMAT_VERSION, "kind": kind}
         if e5:
             local = Path(e5.name).expanduser()
             manifest["encoder"] = {"name": str(local.resolve()) if local.is_dir() else e5.name, **e5.identity}
         _save(folder, manifest)
-        source, digest = absolute_source(corpus, "corpus"), write_store(read_passages(corpus), folder)
-        manifest["corpus"] = {"source": source, "passages": len(PassageStore(folder)), "sha256": digest}
+        _remove_data(folder)
+        source, digests = absolute_source(corpus, "corpus"), write_store(read_passages(corpus), folder)
+        manifest["corpus"] = {"source": source, "passages": len(PassageStore(folder)), **digests._asdict()}
         _save(folder, manifest)
-        return manifest
+    if "files" not in manifest:
+        if e5:
+            _write_vectors(folder, kind, e5, vectors, old)
+        elif kind == "bm25":
+            write_bm25(PassageStore(folder), folder)
+        files = {path.name: path.stat().st_size for pattern in _DATA_FILES for path in sorted(folder.glob(pattern))}
+        _save(
+            folder, manifest := manifest | {"format_version": FORMAT_VERSION, "files": files}
+        )  # Any format may resume.
+        if kind != "ivf":  # Only its vectors are rounded, so an update needs the exact ones.
+            (folder / _EXACT).unlink(missing_ok=True)
+    return manifest
+
+
+def _changed(corpus: str, folder: Path, manifest: dict[str, Any], kind: str, e5: E5 | None) -> Sequence[str] | None:
+    """Returns the corpus's digests if it has changed. Another kind, encoder or corpus must not replace an index."""
     if manifest["kind"] != kind:
         raise InputError(f"{folder} holds an index of the kind {manifest['kind']}, not {kind}; use a new folder")
     if e5:
         _check_encoder(folder, manifest, e5)
-    check_corpus(folder, manifest, corpus, passages_digest(read_passages(corpus)))
+    digests, recorded = passages_digests(read_passages(corpus)), manifest["corpus"]
+    is_same_place = absolute_source(corpus, "corpus") == recorded["source"]
+    if is_same_place and digests != (recorded["sha256"], recorded.get("origins_sha256", digests.origins_sha256)):
+        return digests
+    check_corpus(folder, manifest, corpus, digests.sha256)
     log.info("%s is already built." if "files" in manifest else "Resuming %s.", folder)
+    return None
+
+
+def _update(
+    corpus: str, folder: Path, old: dict[str, Any], digests: Sequence[str], e5: E5 | None, vectors: Path | None
+) -> dict[str, Any]:
+    """Builds the new index in a subfolder. One write of the manifest switches to it, and only then the old one goes."""
+    log.info("Updating %s, since its corpus has changed.", folder)
+    data = folder / f"{_UPDATE}{digest(digests)[:16]}"
+    begun = _read(data) if (data / _MANIFEST).exists() else {}
+    built = _build(corpus, data, begun, old["kind"], e5, vectors, data_folder(folder, old))
+    _save(folder, manifest := built | {"data": data.name})
+    _remove_data(folder)
+    for other in set(folder.glob(f"{_UPDATE}*")) - {data}:
+        shutil.rmtree(other)
     return manifest
 
 
-def _write_vectors(folder: Path, kind: str, e5: E5, given: Path | None) -> None:
+def _remove_data(folder: Path) -> None:
+    for path in [path for pattern in (*_DATA_FILES, _EXACT) for path in folder.glob(pattern)]:
+        path.unlink()
+
+
+def data_folder(folder: Path, manifest: dict[str, Any]) -> Path:
+    return folder / manifest.get("data", "")
+
+
+def _write_vectors(folder: Path, kind: str, e5: E5, given: Path | None, old: Path | None) -> None:
     import faiss
 
-    from boundary_jax.retrieval.dense import Dense
+    from boundary_jax.retrieval.dense import Dense, embedder
     from boundary_jax.retrieval.vectors import write_approximate, write_flat
 
     passages = PassageStore(folder)
     exact = given or folder / (VECTORS if kind == "flat" else _EXACT)
     if not given:
-        write_flat(exact, len(passages), e5.width, lambda rows, advance: e5.passages(passages[rows], advance))
+        earlier = None
+        if old:
+            earlier = Dense(PassageStore(old), old / (_EXACT if (old / _EXACT).exists() else VECTORS), e5)
+        write_flat(exact, len(passages), e5.width, embedder(passages, e5, earlier))
     if kind != "flat":
         source = Dense(passages, exact, e5)
         if not isinstance(source.vectors, faiss.IndexFlat):
@@ -108,17 +160,19 @@ def load_encoder(name: str | None) -> E5:
 def open_folder(folder: Path, encoder: str | None = None, gpu: bool = True) -> LocalIndex:
     """Opens a finished index. `encoder` says where the recorded encoder is now, if it has moved."""
     manifest = read_manifest(folder)
+    data = data_folder(folder, manifest)
+    passages = PassageStore(data, Path(manifest["corpus"]["source"]).name)
     if manifest["kind"] == "bm25":
         if encoder:
             raise InputError(f"{folder} is a BM25 index, which has no use for the encoder {encoder}")
-        return Bm25(PassageStore(folder), folder, format_1_words if manifest["format_version"] == 1 else words)
+        return Bm25(passages, data, format_1_words if manifest["format_version"] == 1 else words)
     if "encoder" not in manifest:
         raise InputError(f"{folder} holds passages, but no index of them")
     from boundary_jax.retrieval.dense import Dense
 
     e5 = load_encoder(encoder or manifest["encoder"]["name"])
     _check_encoder(folder, manifest, e5)
-    return Dense(PassageStore(folder), folder / VECTORS, e5, gpu)
+    return Dense(passages, data / VECTORS, e5, gpu)
 
 
 def is_built(folder: Path) -> bool:
@@ -131,13 +185,13 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     if "files" not in manifest:
         raise InputError(f"{folder} is unfinished; run its `boundary-jax index` command again to resume")
     for name, size in manifest["files"].items():
-        if not (folder / name).is_file() or (folder / name).stat().st_size != size:
-            raise InputError(f"{folder / name} is missing or damaged: it should have {size:,} bytes")
+        if not (file := data_folder(folder, manifest) / name).is_file() or file.stat().st_size != size:
+            raise InputError(f"{file} is missing or damaged: it should have {size:,} bytes")
     return manifest
 
 
-def check_corpus(folder: Path, manifest: dict[str, Any], corpus: str, digest: str) -> None:
-    if manifest["corpus"]["sha256"] != digest:
+def check_corpus(folder: Path, manifest: dict[str, Any], corpus: str, sha256: str) -> None:
+    if manifest["corpus"]["sha256"] != sha256:
         raise InputError(f"{folder} was built from other passages ({manifest['corpus']['source']}) than {corpus} holds")
 
 

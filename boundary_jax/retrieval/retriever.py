@@ -6,11 +6,13 @@ from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from boundary_jax.errors import InputError
+from boundary_jax.protocol import title_line
 from boundary_jax.trajectory import Passage
 
 KINDS = ("bm25", "flat", "ivf", "hnsw")
 DEFAULT_ENCODER = "intfloat/e5-base-v2"  # Search-R1's e5_Flat.index was made with this encoder.
 EXACT_VARIABLE = "BOUNDARY_JAX_EXACT_SEARCH"  # If it is 1, a CPU scans even a large flat index.
+CACHED_QUERIES = 50_000
 MAX_QUERY_CHARACTERS = 10_000  # A longer query is cut, not refused: a rambling policy must not end its run.
 
 
@@ -41,14 +43,13 @@ class LocalIndex(abc.ABC):
 
 def contents(passage: Passage) -> str:
     """Returns a passage as wiki-18 writes it, which is what Search-R1 embeds and its clients parse."""
-    title = passage.title.replace("\n", " ").replace('"', '""')
-    return f'"{title}"\n{passage.text}' if " " in title or '"' in title else f"{title}\n{passage.text}"
+    return f"{title_line(passage.title)}\n{passage.text}"
 
 
 class CachedRetriever:
     """This LRU cache passes on, as one batch, only the distinct queries that it has not seen lately."""
 
-    def __init__(self, retriever: Retriever, capacity: int = 50_000) -> None:
+    def __init__(self, retriever: Retriever, capacity: int = CACHED_QUERIES) -> None:
         self.retriever = retriever
         self._capacity = capacity
         self._found: OrderedDict[tuple[str, int], list[Passage]] = OrderedDict()

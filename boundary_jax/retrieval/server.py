@@ -108,7 +108,9 @@ class _Batcher:
             entries = []
             size += len("[], ")
             for hit in hits:
-                document = {"id": str(hit.row), "contents": contents(self._index.passages[hit.row])}
+                passage = self._index.passages[hit.row]
+                origin = {"source": passage.source, "page": passage.page}
+                document = {"id": str(hit.row), "contents": contents(passage)} | {k: v for k, v in origin.items() if v}
                 entries.append(json.dumps({"document": document, "score": hit.score} if with_scores else document))
                 if (size := size + len(entries[-1]) + len(", ")) > MAX_REPLY_BYTES:
                     return _refusal(400, f"a reply may have at most {MAX_REPLY_BYTES:,} bytes; ask for fewer passages")

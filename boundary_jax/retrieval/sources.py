@@ -16,8 +16,10 @@ from boundary_jax.errors import InputError
 from boundary_jax.retrieval import index_folder
 from boundary_jax.retrieval.client import RemoteRetriever
 from boundary_jax.retrieval.retriever import EXACT_VARIABLE, LocalIndex, Retriever
-from boundary_jax.retrieval.store import PassageStore, passages_digest
+from boundary_jax.retrieval.store import Digests, PassageStore, passages_digests
+from boundary_jax.services import PATIENCE
 
+_IMPATIENT_SECONDS = 30
 _SETTLED_SECONDS = 2  # A file as new as this could change again within one tick of its file system's clock.
 _SAMPLES, _SAMPLE_BYTES = 256, 16_384
 _LARGE_BYTES = 4 << 30  # A CPU takes about a second to scan this much for one query.
@@ -26,14 +28,20 @@ log = logging.getLogger(__name__)
 
 
 def open_retriever(
-    *, corpus: str | None, index: str | None, url: str | None, encoder: str | None, cache: Path
+    *,
+    corpus: str | None,
+    index: str | None,
+    url: str | None,
+    encoder: str | None,
+    cache: Path,
+    patience: float = PATIENCE,
 ) -> Retriever:
     """Opens a local index or, given a URL, a client, which sends one query to check that the server answers."""
     if not url:
         return open_index(corpus, index, encoder, cache)
     if corpus or index or encoder:
         raise InputError("a retrieval URL has its own corpus, index and encoder; give either it or them")
-    retriever = RemoteRetriever(url)
+    retriever = RemoteRetriever(url, patience) if patience else RemoteRetriever(url, 0, _IMPATIENT_SECONDS)
     retriever.search(["Is this server up?"], 1)
     return retriever
 
@@ -53,7 +61,9 @@ def open_index(corpus: str | None, index: str | None, encoder: str | None, cache
 
 def _too_slow_to_scan(path: Path | None, gpu: bool) -> Path | None:
     """Returns the index's FAISS file if it is flat, large and left on the CPU, unless the user wants exact search."""
-    file = path / index_folder.VECTORS if path and path.is_dir() else path
+    file = path
+    if path and path.is_dir():
+        file = index_folder.data_folder(path, index_folder.read_manifest(path)) / index_folder.VECTORS
     if os.environ.get(EXACT_VARIABLE) == "1" or not (file and file.exists()) or file.stat().st_size < _LARGE_BYTES:
         return None
     import faiss
@@ -66,7 +76,7 @@ def _too_slow_to_scan(path: Path | None, gpu: bool) -> Path | None:
 def _open_as_given(corpus: str | None, path: Path | None, encoder: str | None, cache: Path, gpu: bool) -> LocalIndex:
     if path and path.is_dir():
         if corpus:
-            index_folder.check_corpus(path, index_folder.read_manifest(path), corpus, _corpus_digest(corpus, cache))
+            index_folder.check_corpus(path, index_folder.read_manifest(path), corpus, _digests(corpus, cache).sha256)
         return index_folder.open_folder(path, encoder, gpu)
     assert corpus
     if not path:
@@ -92,7 +102,7 @@ def fingerprint(*, corpus: str | None, index: str | None, cache: Path) -> str:
         encoder = [manifest["encoder"]["sha256"]] if "encoder" in manifest else []
         return digest([manifest["corpus"]["sha256"], manifest["kind"], *encoder, *approximated])
     assert corpus
-    return digest([_corpus_digest(corpus, cache), _sampled_digest(path) if path else "bm25", *approximated])
+    return digest([_digests(corpus, cache).sha256, _sampled_digest(path) if path else "bm25", *approximated])
 
 
 def has_old_words(index: str | None) -> bool:
@@ -116,8 +126,7 @@ def _index_path(corpus: str | None, index: str | None) -> Path | None:
 
 
 def _cached(corpus: str, kind: str, cache: Path) -> Path:
-    version = index_folder.FORMAT_VERSION if kind == "bm25" else 1  # Passages are stored as in format 1.
-    folder = cache / "indexes" / f"{kind}-{version}-{_corpus_digest(corpus, cache)[:32]}"
+    folder = cache / "indexes" / f"{kind}-{index_folder.FORMAT_VERSION}-{digest(_digests(corpus, cache))[:32]}"
     with filelock.FileLock(folder.with_suffix(".lock")):  # Runs that start together wait for one build.
         if not index_folder.is_built(folder):
             log.info("Indexing %s, once, in %s.", corpus, folder)
@@ -125,18 +134,18 @@ def _cached(corpus: str, kind: str, cache: Path) -> Path:
     return folder
 
 
-def _corpus_digest(corpus: str, cache: Path) -> str:
-    """Returns the passages' digest. It is cached while the files' sizes and times, and the readers, stay the same."""
+def _digests(corpus: str, cache: Path) -> Digests:
+    """Returns the passages' digests. They are cached while the files and the readers stay the same."""
     files = {str(path.absolute()): path.stat() for path in source_files(corpus, "corpus")}
     state = [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in files.items()]
     memo = cache / "corpus_digests" / digest([package_digest("data"), corpus, state])
     with filelock.FileLock(memo.with_suffix(".lock")):
         if memo.exists():
-            return memo.read_text()
+            return Digests(*memo.read_text().split())
         settled = all(stat.st_mtime < time.time() - _SETTLED_SECONDS for stat in files.values())
-        found = passages_digest(read_passages(corpus))
+        found = passages_digests(read_passages(corpus))
         if settled:
-            write_atomically(memo, found)
+            write_atomically(memo, " ".join(found))
     return found
 
 

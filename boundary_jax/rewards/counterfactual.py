@@ -32,7 +32,7 @@ class CriticDecider:
     explore: float | None = None
 
     def decide(self, question: Question, earlier: Sequence[Decision], decision: Decision) -> Decision:
-        features, outcome = features_of(question, earlier, decision), decision.draft.outcome
+        features, outcome = decision.features or features_of(question, earlier, decision), decision.draft.outcome
         confidence, values = self.critic.estimate(features, len(earlier))
         if outcome.abstained or not outcome.valid:
             confidence, values[Action.ANSWER] = 0.0, -self.critic.wrong_cost

@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Float
 
 from boundary_jax.rewards.answers import holds_answer, normalize
-from boundary_jax.trajectory import Action, Decision, Question
+from boundary_jax.trajectory import Action, Decision, Question, Trajectory
 
 # Each kind of signal has this many features, in this order.
 SIGNALS = {"preference": 1, "probability": 4, "evidence": 4, "decoding": 1}
@@ -61,12 +61,17 @@ def features_of(question: Question, earlier: Sequence[Decision], decision: Decis
     inherited = math.exp(_logprob(before)) if before and repeated else 0.0
     probability = (math.exp(logprob), math.log1p(max(0.0, -logprob)), math.exp(written), inherited)
 
-    passages = [f"{p.title} {p.text}" for search in decision.draft.searches for p in search.passages]
-    support = [_words(passage) for passage in passages if holds_answer(passage, draft)]
+    evidence = (*evidence_for(question, decision.draft), repeated)
+    return tuple(round(float(value), 4) for value in (*preference, *probability, *evidence, decision.draft.greedy))
+
+
+def evidence_for(question: Question, draft: Trajectory) -> tuple[bool, float, bool]:
+    """Returns whether a passage holds the answer, how much of the question it covers, and whether it has its names."""
+    passages = [f"{p.title} {p.text}" for search in draft.searches for p in search.passages]
+    support = [_words(passage) for passage in passages if holds_answer(passage, draft.outcome.answer)]
     asked, names = _words(question.text), _words(" ".join(w for w in question.text.split()[1:] if not w.islower()))
     covered = max((_letters(asked & words) for words in support), default=0) / max(1, _letters(asked))
-    evidence = (bool(support), covered, any(names <= words for words in support), repeated)
-    return tuple(round(float(value), 4) for value in (*preference, *probability, *evidence, decision.draft.greedy))
+    return bool(support), covered, any(names <= words for words in support)
 
 
 def _logprob(decision: Decision) -> float:
@@ -100,7 +105,7 @@ class Critic:
             rows = [(paths[n][depth], weights[n][depth]) for depth in group for n in reached[depth]]
             inputs = self._inputs([record.features for record, _ in rows])
             self._right.append(
-                _fit_logistic(inputs, [record.right for record, _ in rows], [weight for _, weight in rows])
+                fit_logistic(inputs, [record.right for record, _ in rows], [weight for _, weight in rows])
             )
 
         self._gain: dict[int, np.ndarray] = {}
@@ -135,7 +140,7 @@ class Critic:
         self, inputs: Float[np.ndarray, "R features"], depth: int
     ) -> tuple[Float[np.ndarray, " R"], Float[np.ndarray, "R 3"]]:
         """Returns the confidence and action values. A search at a depth where none was rolled out gains nothing."""
-        confidence = _sigmoid(inputs @ self._right[depth > 0])
+        confidence = sigmoid(inputs @ self._right[depth > 0])
         answer = confidence - self.wrong_cost * (1 - confidence)
         gain = self._gain_terms(inputs, confidence) @ self._gain[depth] if depth in self._gain else 0.0
         search = np.minimum(np.maximum(answer, 0) + gain, 1) - self.search_cost
@@ -153,18 +158,22 @@ class Critic:
         return np.column_stack([np.ones(len(table)), table[:, self._used]])
 
 
-def _sigmoid(logits: np.ndarray) -> np.ndarray:
+def sigmoid(logits: np.ndarray) -> np.ndarray:
     return 0.5 + 0.5 * np.tanh(logits / 2)
 
 
-def _fit_logistic(
-    inputs: Float[np.ndarray, "R features"], targets: Sequence[float], weights: Sequence[float]
+def fit_logistic(
+    inputs: Float[np.ndarray, "R features"],
+    targets: Sequence[float],
+    weights: Sequence[float],
+    penalty: float = _RIDGE,
+    offsets: Float[np.ndarray, " R"] | float = 0.0,
 ) -> Float[np.ndarray, " features"]:
     """Minimises the weighted cross-entropy, with a ridge penalty, by Newton's method."""
-    coefficients, ridge = np.zeros(inputs.shape[1]), _RIDGE * np.eye(inputs.shape[1])
+    coefficients, ridge = np.zeros(inputs.shape[1]), penalty * np.eye(inputs.shape[1])
     weighted = inputs.T * np.array(weights, float)
     for _ in range(_NEWTON_STEPS):
-        fitted = _sigmoid(inputs @ coefficients)
+        fitted = sigmoid(inputs @ coefficients + offsets)
         gradient = weighted @ (fitted - np.array(targets, float)) + ridge @ coefficients
         coefficients -= np.linalg.solve((weighted * fitted * (1 - fitted)) @ inputs + ridge, gradient)
     return coefficients

@@ -9,8 +9,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from boundary_jax.errors import DivergenceError, InputError
-from boundary_jax.rewards.advantages import Estimator, standardize
+from boundary_jax.rewards.advantages import Estimator, rewards_to_go, standardize
 from boundary_jax.rules import Count
+from boundary_jax.tools import Tool
 from boundary_jax.trajectory import (
     NO_SEARCH,
     SEARCH,
@@ -41,6 +42,7 @@ class Draw:
     prefix: tuple[Span, ...] = ()  # The new rollouts branch from these first spans of a rollout of that group.
     opening: str = ""  # They are forced to write this text first.
     greedy: bool = False  # They are decoded as in deployment, and stay out of the RL loss.
+    entropy_over: int = 0  # Above 0, their spans get entropies over this many of the likeliest tokens.
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,15 @@ class Signal:
         change = [new - old for new, old in zip(rewards, self.rewards, strict=True)]
         return replace(self, rewards=rewards, parts={**self.parts, name: change})
 
+    def with_step_rewards(self, group: Group) -> Signal:
+        """Adds the scorer's reward for each turn, which counts for that turn and for those before it."""
+        steps = [rollout.score.turns if rollout.score else () for rollout in group.trajectories]
+        if not any(steps):
+            return self
+        totals = [reward + sum(turns) for reward, turns in zip(self.rewards, steps, strict=True)]
+        advantages = rewards_to_go(group.trajectories, totals, steps)
+        return replace(self.shaped("step_rewards", totals), span_advantages=advantages)
+
     @property
     def advantages(self) -> list[float] | None:
         return self.estimator(self.rewards) if self.reinforce else None
@@ -107,7 +118,7 @@ class Method(abc.ABC):
         return lambda rollouts: [Score(self.correctness(rollout.outcome, asked.golds)) for asked, rollout in rollouts]
 
     def prompts(self) -> Mapping[str, str]:
-        """Returns the templates, by name, of any variants that it draws beside `search` and `no_search`."""
+        """Returns the templates, by name, of its own variants. "search" in place of one gives the config's."""
         return {}
 
     def request(self, questions: Sequence[Question], groups: Sequence[Group], state: State) -> list[Draw]:
@@ -116,7 +127,15 @@ class Method(abc.ABC):
 
     def signal(self, groups: Sequence[Group], state: State, rng: random.Random) -> list[Signal]:
         """Returns one signal for each group of a whole batch."""
-        return [Signal(self.scores(group)) for group in groups]
+        return [Signal(self.scores(group)).with_step_rewards(group) for group in groups]
+
+    def tools(self) -> Sequence[Tool]:
+        """Returns the tools that the policy may call beside search."""
+        return ()
+
+    def player(self, state: State, training: bool = False) -> Callable[[Any], Any] | None:
+        """Returns a `rollout.episode.Player` to lead each rollout. With None, the policy writes every turn itself."""
+        return None
 
     def decider(self, state: State, training: bool = False) -> Decider | None:
         """Returns what chooses between answering, searching and abstaining. With None, the policy's own tokens do."""
@@ -162,6 +181,11 @@ class StagedMethod(Method):
         return {**state, "stale": stale, "stage": 2 if stale >= self.patience else 1}
 
 
+def shapes_rollouts(method: Method) -> bool:
+    """Returns whether the method has tools or a player, without which its policy is not the same agent."""
+    return type(method).player is not Method.player or bool(method.tools())
+
+
 def draw_both(questions: Sequence[Question], with_search: int, without: int) -> list[Draw]:
     """Requests, for each question, one group with search and one without."""
     sizes = {SEARCH: with_search, NO_SEARCH: without}
@@ -191,6 +215,8 @@ def score_groups(method: Method, groups: Sequence[Group]) -> list[Group]:
     scores = method.scorer()(new) if new else []
     if len(scores) != len(new):
         raise InputError(f"the method's scorer gave {len(scores)} scores for {len(new)} rollouts")
+    if any(score.turns and len(score.turns) > len(t.turns) for score, (_, t) in zip(scores, new, strict=True)):
+        raise InputError("the method's scorer gave a rollout more step rewards than it has turns")
     owned = (replace(score, method=method) for score in scores)
     return [
         replace(group, trajectories=tuple(t if t.score else replace(t, score=next(owned)) for t in group.trajectories))

@@ -1,12 +1,13 @@
-"""An agent is a policy in an engine, with its environment, its retriever and perhaps a decider."""
+"""An agent is a policy in an engine, with its environment, its retriever and perhaps a decider or a player."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from boundary_jax.engines.engine import Engine, Sampling
 from boundary_jax.retrieval.retriever import CachedRetriever, Retriever
+from boundary_jax.rewards.method import Method, State
 from boundary_jax.rollout.environment import Environment
-from boundary_jax.rollout.episode import Task
+from boundary_jax.rollout.episode import Player, Task
 from boundary_jax.rollout.scheduler import Scheduler
 from boundary_jax.trajectory import Decider, Trajectory
 
@@ -17,6 +18,11 @@ class Agent:
     engine: Engine
     retriever: Retriever
     decider: Decider | None = None  # Without one, the policy's own tokens say when to search and when to abstain.
+    player: Player | None = None  # It leads each rollout in the decider's place.
+
+    def following(self, method: Method, state: State, training: bool = False) -> Agent:
+        """Returns the agent with the method's decider and player at that state."""
+        return replace(self, decider=method.decider(state, training), player=method.player(state, training))
 
     def scheduler(self, ordered: bool = True) -> Scheduler:
         """Returns a scheduler that takes the engine over. Its prefix cache starts empty and lasts until new weights."""
@@ -36,7 +42,7 @@ class Agent:
         Calls that share an idle `scheduler` share its cache, so a branch does not compute its prefix again.
         """
         scheduler = self.scheduler() if scheduler is None else scheduler
-        rollouts, finished = [scheduler.add(task, sampling, self.decider) for task in tasks], {}
+        rollouts, finished = [scheduler.add(task, sampling, self.decider, self.player) for task in tasks], {}
         try:
             while scheduler:
                 for rollout, result in scheduler.step().items():

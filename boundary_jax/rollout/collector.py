@@ -43,22 +43,23 @@ class Collector:
     overlong_share: float
     temperature: float
     seed: int
+    shift: int = 0  # A fork with another batch size moves this many questions on, to where its parent was.
 
     def questions_at(self, step: int) -> list[list[Question]]:
         """Returns the questions of each round that the step may need."""
         first = (step - 1) * self.rounds + 1
-        return [batch_at(self.questions, self.size, self.seed, first + n) for n in range(self.rounds)]
+        return [batch_at(self.questions, self.size, self.seed, first + n, self.shift) for n in range(self.rounds)]
 
     def sample(self, step: int, state: State) -> Batch:
         drawn: list[Trajectory] = []
-        retries, agent = self._retries(), replace(self.agent, decider=self.method.decider(state, training=True))
+        retries, agent = self._retries(), self.agent.following(self.method, state, training=True)
         scheduler, sampling = agent.scheduler(), Sampling(self.temperature)
         waits: list[float] = []
 
         def sample(wanted: Sequence[tuple[Question, Draw]]) -> list[Trajectory]:
             tasks = [
-                Task(question, variant_name(d.variant), (self.seed, step, n), tuple(d.prefix), d.opening, d.greedy)
-                for n, (question, d) in enumerate(wanted, start=len(drawn))
+                _task(question, draw, (self.seed, step, n))
+                for n, (question, draw) in enumerate(wanted, start=len(drawn))
             ]
             ends: list[float] = []
             drawn.extend(agent.run(tasks, sampling, lambda _: ends.append(time.monotonic()), scheduler))
@@ -93,9 +94,14 @@ class Collector:
         return checked_signal(self.method, groups, state, random.Random(f"{self.seed}/{step}"))
 
 
+def _task(question: Question, draw: Draw, seed: tuple[int, ...]) -> Task:
+    variant, prefix = variant_name(draw.variant), tuple(draw.prefix)
+    return Task(question, variant, seed, prefix, draw.opening, draw.greedy, draw.entropy_over)
+
+
 def sampled_tokens(rollouts: Sequence[Trajectory]) -> int:
     """A span counts once however many branches share it, and reading a fork counts as a token."""
-    spans = {span for rollout in rollouts for branch in rollout.branches for span in branch.spans}
+    spans = {span for rollout in rollouts for branch in (*rollout.branches, *rollout.asides) for span in branch.spans}
     decisions = [decision for rollout in rollouts for decision in rollout.decisions]
     spans.update(decision.repeated_query for decision in decisions if decision.repeated_query)
     return sum(len(span.logprobs) for span in spans) + sum(decision.fork is not None for decision in decisions)

@@ -13,12 +13,8 @@ from dataclasses import replace
 
 from boundary_jax.engines.engine import Completion, Sampling
 from boundary_jax.errors import InputError
-from boundary_jax.protocol import ABSTENTION
-from boundary_jax.rollout.episode import STOPS, Coroutine, Episode, State
+from boundary_jax.rollout.episode import FORK, QUERY, Coroutine, Episode, State
 from boundary_jax.trajectory import Action, Author, Decider, Decision, Ending, Fork, Span, Trajectory
-
-_THINK, _THINK_END, _SEARCH = "<think>", "</think>", "<search>"
-_THOUGHT, _FORK, _DRAFT, _QUERY = range(1, 5)  # These are the parts of a turn, and each has its own seed.
 
 
 def play_deciding(episode: Episode, decider: Decider) -> Coroutine[Trajectory]:
@@ -27,13 +23,13 @@ def play_deciding(episode: Episode, decider: Decider) -> Coroutine[Trajectory]:
     task, state = episode.task, episode.start()
     rng, decisions, chosen = random.Random(repr(task.seed)), list[Decision](), None
     while True:
-        state = yield from _think(episode, state)
+        state = yield from episode.think(state)
         drafted = decision = yield from _draft(episode, state)
         if drafted.fork and task.may_search:
             decision = decider.decide(task.question, decisions, drafted)
         searching: State | None = None
         if rng.random() < decision.search_chance:
-            searching = yield from episode.write_turn(episode.force(state, _SEARCH), _QUERY)
+            searching = yield from episode.write_turn(episode.force(state, episode.search_opening), QUERY)
             if searching.query in [search.query for search in drafted.draft.searches]:
                 # It would only find the same passages again.
                 unable = replace(drafted, may_search=False, repeated_query=searching.spans[-1])
@@ -59,48 +55,29 @@ def _at_temperature(sampling: Sampling, temperature: float | None) -> Sampling:
     return sampling if sampling.temperature else Sampling(temperature, top_k=1)
 
 
-def _think(episode: Episode, state: State) -> Coroutine[State]:
-    """Returns the state after a thought. The rollout has ended there if the policy never closed the thought."""
-    if not state.spans or not state.spans[-1].text.rstrip().endswith(_THINK):  # A chat template may have opened it.
-        state = episode.force(state, _THINK)
-    if state.ending:
-        return state
-    request = episode.request(state, _THOUGHT, stop=(_THINK_END, *STOPS))
-    completion: Completion = yield request
-    after = episode.write(state, request, completion)
-    if after.spans[-1].text.endswith(_THINK_END):
-        return after
-    return replace(after, ending=episode.step(state, request, completion).ending or Ending.NO_ACTION)
-
-
 def _draft(episode: Episode, state: State) -> Coroutine[Decision]:
     """Plays the branch that answers. A rollout that broke off leaves nothing to decide, and has no fork."""
-    opening = episode.env.protocol.write_answer("\0").partition("\0")[0].rstrip()
-    answering = episode.force(state, opening)
-    if answering.ending:
+    if (answering := episode.force(state, episode.answer_opening)).ending:
         return Decision(state.spans, episode.trajectory(answering))
-    fork = yield from _fork(episode, state, opening)
-    request = episode.request(answering, _DRAFT)
-    completion: Completion = yield request
-    ending = episode.step(answering, request, completion).ending or Ending.NO_ACTION
-    draft = episode.trajectory(replace(episode.write(answering, request, completion), ending=ending))
+    fork = yield from _fork(episode, state)
+    draft = yield from episode.answer(state)
     return Decision(state.spans, draft, fork, may_search=state.turn < episode.env.max_searches)
 
 
-def _fork(episode: Episode, state: State, answer_opening: str) -> Coroutine[Fork]:
+def _fork(episode: Episode, state: State) -> Coroutine[Fork]:
     """Reads the policy's own preference at the token where its answer and its search diverge."""
-    answer, search = (episode.encode(state, opening) for opening in (answer_opening, _SEARCH))
+    answer, search = (episode.encode(state, opening) for opening in (episode.answer_opening, episode.search_opening))
     lead = tuple(
         token for token, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], zip(answer, search, strict=False))
     )
     options = answer[len(lead)], search[len(lead)]
-    request = episode.request(state, _FORK, stop=())
+    request = episode.request(state, FORK, stop=())
     completion: Completion = yield replace(request, tokens=request.tokens + lead, max_new_tokens=1, watch=options)
     return Fork(lead, *options, completion.watched[0] - completion.watched[1], episode.sampling.temperature or 1.0)
 
 
 def _abstention(episode: Episode, state: State) -> Trajectory:
     """Returns the branch that abstains. Nothing follows it or is trained on it, so it may pass the token limits."""
-    text = episode.env.protocol.write_answer(ABSTENTION)
+    text = episode.env.protocol.write_answer(episode.env.protocol.abstention)
     span = Span(Author.POLICY, text, episode.encode(state, text), forced=True)
     return episode.trajectory(replace(state.extended(span), ending=Ending.ANSWER))

@@ -77,5 +77,6 @@ def _from_row(row: dict) -> Trajectory:
         "prompt": tuple(row["prompt"]),
         "ending": Ending(row["ending"]),
         "decisions": (),
+        "asides": (),
     }
     return Trajectory(**row | parts)

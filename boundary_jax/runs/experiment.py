@@ -17,18 +17,19 @@ from boundary_jax.errors import InputError
 from boundary_jax.model.huggingface import copy_model, find_model, stored_architecture
 from boundary_jax.model.sharding import make_mesh
 from boundary_jax.model.weights import weights_digest
-from boundary_jax.rewards.method import State
+from boundary_jax.rewards.method import State, shapes_rollouts
 from boundary_jax.rollout.agent import Agent
 from boundary_jax.rollout.collector import Collector
 from boundary_jax.rollout.frozen import FrozenGroups
 from boundary_jax.runs import assembly, identity
 from boundary_jax.runs.folder import RunFolder
+from boundary_jax.runs.fork import UNPINNED, question_shift
 from boundary_jax.runs.hosts import Hosts
 from boundary_jax.runs.learner import Learner
 from boundary_jax.runs.logger import Logger
 from boundary_jax.runs.policy import check_same_kind, host_mesh, plain_weights
 from boundary_jax.runs.progress import Progress
-from boundary_jax.runs.seen import Seen, save_seen, seen_by_model
+from boundary_jax.runs.seen import Seen, save_seen, seen_by_model, seen_by_run
 from boundary_jax.runs.settings import Settings
 from boundary_jax.runs.warm_start import warm_start, warm_start_examples
 from boundary_jax.schema import START
@@ -60,7 +61,7 @@ def open_experiment(settings: Settings, run: RunFolder, hosts: Hosts) -> Iterato
     questions = read_inputs(settings, run)
     train, validation, test = questions.values()
     model = run.model() if started else find_model(settings["model.name"], weights=False)
-    env = assembly.make_environment(settings, model, method.prompts())
+    env = assembly.make_environment(settings, model, method)
     env.check(train + validation)
     retriever = assembly.make_retriever(settings.retrieval)
     if not started:
@@ -76,11 +77,16 @@ def open_experiment(settings: Settings, run: RunFolder, hosts: Hosts) -> Iterato
     assembly.keep_compiled_programs()
 
     with run.claim(), ExitStack() as stack:
-        if run.has_begun():
+        is_new_fork = _is_new_fork(run)
+        if run.has_begun() and not is_new_fork:
             check_same_experiment(run, settings, fingerprint)
-        recorded = run.has_begun() and not run.has_format_1()
+        recorded = run.has_begun() and not run.has_format_1() and not is_new_fork
+        if is_new_fork:
+            earlier = seen_by_run(run) or Seen()
+            save_seen(earlier.adding(train, validation), run.start)
         shared = run.recorded()["overlap"] if recorded else _overlap(train, validation, test, earlier)
-        run.describe(settings.config, {"fingerprint": fingerprint, "overlap": shared})
+        record = {"fingerprint": fingerprint, "overlap": shared, "shapes_rollouts": shapes_rollouts(method)}
+        run.describe(settings.config, record)
         log.info("%d training and %d validation questions.", len(train), len(validation))
         if not run.has_begun():
             # The run keeps its own copies, so it outlives any change to the model's folder or the cache.
@@ -105,20 +111,28 @@ def open_experiment(settings: Settings, run: RunFolder, hosts: Hosts) -> Iterato
             overlong_share=settings.dapo.overlong_share,
             temperature=settings.rollout.temperature,
             seed=settings.seed,
+            shift=question_shift(run, settings.config),
         )
         _sample_frozen(settings, run.start, collector, engine)
         # The learner's last checkpoint is written before the folder is released.
         learner = stack.enter_context(closing(Learner(hosts, run, settings, engine)))
         done, state = learner.restore() if saved_steps(run.checkpoints) else (0, method.initial_state())
+        state = {**method.initial_state(), **state}  # A fork's method may keep more than its parent's did.
         run.rewind(done)
         progress = Progress(settings.steps, settings.token_budget, run.metrics())
         with closing(Logger(run, settings, done)) as logger:
             yield Experiment(settings, collector, learner, logger, progress, validation, done, state)
 
 
+def _is_new_fork(run: RunFolder) -> bool:
+    return run.parent.exists() and run.recorded()["fingerprint"] is UNPINNED
+
+
 def _check_prerequisites(settings: Settings, run: RunFolder) -> None:
     """Refuses what the devices, the installed packages or the folder do not allow."""
     check_trainable(settings.config)
+    if settings.rollout.engine == "openai":
+        raise InputError("rollout.engine=openai gives no token ids, so it is for evaluation only; use jax or sglang")
     mesh = make_mesh(**vars(settings.mesh))
     if jax.process_count() > 1 and (settings.rollout.engine != "sglang" or mesh.size < jax.device_count()):
         raise InputError("several hosts need rollout.engine=sglang, and a mesh over all of their devices")

@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Final, Literal
 
 from ml_collections import ConfigDict
 
@@ -15,11 +15,14 @@ from boundary_jax.config import leaves, restore_config, shareable
 from boundary_jax.data.jsonl import sole_writer, write_atomically, write_records
 from boundary_jax.errors import InputError
 from boundary_jax.rules import Rule
+from boundary_jax.runs.progress import best_step, validation_scores
 from boundary_jax.runs.user_code import code_files, is_packaged
 from boundary_jax.schema import fields_with
 from boundary_jax.urls import HIDDEN, is_url
 
 FORMAT_VERSION = 2
+BEST: Final = "best"
+type Step = int | Literal["best"] | None  # None stands for the latest checkpoint.
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +37,8 @@ class RunFolder:
         self.report = self.path / "report.html"
         self.code = self.path / "kept_code"  # This holds copies of the user's method and search tool.
         self.identity = self.path / "identity.json"
+        self.calibration = self.path / "calibration.json"
+        self.parent = self.path / "parent.json"  # Only a fork has this.
         self._config = self.path / "config.json"
         self._latest = self.path / ".latest_checkpoint"
         self._metrics = self.path / "metrics.jsonl"
@@ -75,6 +80,10 @@ class RunFolder:
     def recorded(self) -> dict[str, Any]:
         """Returns the run's `fingerprint`, and the `overlap` between its sets of questions."""
         return read_json(self.identity)
+
+    def shapes_rollouts(self) -> bool:
+        """Returns whether the run's method has tools or a player."""
+        return self.identity.exists() and self.recorded().get("shapes_rollouts", False)
 
     def model(self) -> Path:
         if not self.start.is_dir():
@@ -127,6 +136,10 @@ class RunFolder:
     def last_step(self) -> int:
         rows = self.metrics()
         return rows[-1]["step"] if rows else 0
+
+    def best_step(self) -> int:
+        """Returns the first step with the highest validation score."""
+        return best_step(validation_scores(self.metrics()))
 
     def append_metrics(self, row: Mapping[str, Any]) -> None:
         with self._metrics.open("a") as file:

@@ -6,6 +6,7 @@ A `file.py:name` is recorded without its folder, since the file may move.
 
 import importlib.metadata
 from collections.abc import Mapping, Sequence
+from dataclasses import astuple
 from os.path import basename
 from pathlib import Path
 from typing import Any
@@ -22,13 +23,13 @@ from boundary_jax.model.huggingface import find_model, model_files
 from boundary_jax.model.weights import resolve_dtype
 from boundary_jax.retrieval import sources
 from boundary_jax.retrieval.retriever import Retriever
-from boundary_jax.rewards.method import Method, StagedMethod
+from boundary_jax.rewards.method import Method, StagedMethod, shapes_rollouts
 from boundary_jax.rules import Rule
 from boundary_jax.runs.folder import RunFolder, read_json, run_with_weights
-from boundary_jax.runs.policy import exported_state
+from boundary_jax.runs.policy import exported_state, model_folder
 from boundary_jax.runs.settings import Settings
 from boundary_jax.runs.user_code import source_digests
-from boundary_jax.schema import QUESTION_FIELDS, START, fields_with
+from boundary_jax.schema import CRITIC_FIELDS, QUESTION_FIELDS, START, fields_with
 from boundary_jax.training.checkpoints import saved_steps
 from boundary_jax.trajectory import Question
 
@@ -52,7 +53,7 @@ def differences(old: Fingerprint, new: Fingerprint) -> list[str]:
     changes = [
         f"{path} was {was.get(path)!r:.60} and is now {now.get(path)!r:.60}"
         for path in was | now
-        if was.get(path) != now.get(path)
+        if was.get(path) != now.get(path) and (path in was or now[path] != [])  # A later field may be empty.
     ]
     contents = new["contents"].items()
     return changes + [f"the content of {name} differs" for name, v in contents if old["contents"].get(name, v) != v]
@@ -61,7 +62,11 @@ def differences(old: Fingerprint, new: Fingerprint) -> list[str]:
 def of_training(settings: Settings, questions: Inputs, retriever: Retriever) -> Fingerprint:
     """Returns the fingerprint of all that must stay the same when a run is resumed."""
     # An id may come from the name of its file, which may change.
-    contents = {field: [(q.text, q.golds, q.supporting_titles) for q in part] for field, part in questions.items()}
+    # Test questions shape training only by what they remove from the others.
+    contents = {
+        field: [(q.text, q.golds, q.supporting_titles, *map(astuple, q.evidence)) for q in questions[field]]
+        for field in ("data.train", "data.eval")
+    }
     searched = _searched(settings.retrieval, questions["data.train"], retriever)
     return fingerprint(_training_values(settings.config, settings.method), contents | searched | _code(settings.config))
 
@@ -84,16 +89,39 @@ def of_evaluation(
     """Returns the fingerprint of all that decides an evaluation's rows. `weights` is the model's digest."""
     shaping = ("method.", *fields_with(Rule.EVALUATED, Rule.EXPORTED))
     values = {path: value for path, value in _values(settings.config).items() if path.startswith(shaping)}
-    state = files_digest(_checkpoint_files(run, step, "method")) if run else exported_state(settings)
     contents = {
         "the model": weights,
-        "the method's state": state,
+        "the method's state": _state(settings, run, step),
         "the questions": [[name, list(map(question_record, part))] for name, part in inputs.items()],
         "boundary_jax": package_digest(),
     }
     searched = _searched(settings.retrieval, [question for part in inputs.values() for question in part], retriever)
     values |= {"step": step, "model.dtype": resolve_dtype(settings.model.dtype)}
     return fingerprint(values, contents | searched | _code(settings.config))
+
+
+def of_calibration(
+    settings: Settings, run: RunFolder | None, step: int, probes: Sequence[str], retriever: Retriever | None
+) -> Fingerprint:
+    """Returns the fingerprint of what makes an agent answer as it does, apart from rounding."""
+    method = settings.method if not run or run.shapes_rollouts() else None
+    is_shaped = method is not None and shapes_rollouts(method)
+    shaping = (*fields_with(Rule.EXPORTED), *CRITIC_FIELDS, "rollout.prefill", *["method."] * is_shaped)
+    values = {path: value for path, value in _values(settings.config).items() if path.startswith(shaping)}
+    contents = {
+        "the model": model_digest(settings, run, step),
+        "the method's state": _state(settings, run, step),
+        **(_code(settings.config) if is_shaped else {}),
+    }
+    if retriever is not None:
+        contents |= _searched(settings.retrieval, [Question("", text, ()) for text in probes], retriever)
+    return fingerprint(values | {"step": step}, contents)
+
+
+def model_digest(settings: Settings, run: RunFolder | None, step: int) -> str:
+    """Identifies the weights. Those behind a chat endpoint are known only by its address and their name."""
+    model = model_folder(settings, run)
+    return weights_digest(model, run, step) if model else digest([settings.rollout.urls, settings.model.name])
 
 
 def weights_digest(model: Path, run: RunFolder | None = None, step: int = 0) -> str:
@@ -154,9 +182,13 @@ def _searched(retrieval: schema.Retrieval, questions: Sequence[Question], retrie
     """Identifies an index by its passages, and a server or a tool by what it finds for some of the questions."""
     if index := index_digest(retrieval):
         return {"retrieval": [index, sources.has_old_words(retrieval.index)]}
-    queries = [question.text for question in questions[:: -(-len(questions) // _PROBES)]]
+    queries = [question.text for question in questions[:: -(-len(questions) // _PROBES) or 1]]
     found = [[(p.title, p.text) for p in hits] for hits in retriever.search(queries, retrieval.top_k)]
     return {"retrieval": [basename(retrieval.tool or ""), found]}
+
+
+def _state(settings: Settings, run: RunFolder | None, step: int) -> object:
+    return files_digest(_checkpoint_files(run, step, "method")) if run else exported_state(settings)
 
 
 def _checkpoint_files(run: RunFolder, step: int, item: str) -> list[Path]:

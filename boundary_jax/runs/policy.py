@@ -12,6 +12,8 @@ from jax.sharding import Mesh
 
 from boundary_jax import schema
 from boundary_jax.digests import file_digest
+from boundary_jax.engines.engine import Engine
+from boundary_jax.engines.openai_engine import OpenAiEngine
 from boundary_jax.errors import InputError
 from boundary_jax.model.decoder import ModelSpec
 from boundary_jax.model.huggingface import declared_architecture, find_model, load_weights
@@ -23,11 +25,12 @@ from boundary_jax.rollout.agent import Agent
 from boundary_jax.rules import Rule
 from boundary_jax.runs import assembly
 from boundary_jax.runs.assembly import load_start, make_spec
-from boundary_jax.runs.folder import RunFolder, run_with_weights
+from boundary_jax.runs.folder import BEST, RunFolder, Step, run_with_weights
 from boundary_jax.runs.settings import Settings, saved_settings
 from boundary_jax.schema import CRITIC_FIELDS, fields_with
 from boundary_jax.training.checkpoints import Checkpoints, saved_steps
 from boundary_jax.trajectory import Question
+from boundary_jax.world.folder import world_data
 
 log = logging.getLogger(__name__)
 
@@ -50,13 +53,14 @@ def untrained_policy(settings: schema.Model, model: Path) -> Policy:
     return Policy(spec, load_weights(model, spec.architecture, host_mesh()), step=0)
 
 
-def chosen_step(run: RunFolder, step: int | None) -> int:
+def chosen_step(run: RunFolder, step: Step) -> int:
     """Checks and returns the step to load, which by default is the latest. Step 0 is the model before RL."""
     steps = [0, *saved_steps(run.checkpoints)]
+    step = run.best_step() if step == BEST else step
     if step not in (None, *steps):
         raise InputError(f"{run.path} has no checkpoint of step {step}; it has {', '.join(map(str, steps))}")
     if step is not None:
-        return step
+        return int(step)
     latest, logged = steps[-1], run.last_step()
     if latest < run.latest_checkpoint() or (logged and not latest):
         raise InputError(
@@ -68,7 +72,7 @@ def chosen_step(run: RunFolder, step: int | None) -> int:
     return latest
 
 
-def run_policy(run: RunFolder, settings: schema.Model, step: int | None = None) -> Policy:
+def run_policy(run: RunFolder, settings: schema.Model, step: Step = None) -> Policy:
     model, step = run.model(), chosen_step(run, step)
     if step == 0:
         return untrained_policy(settings, model)
@@ -98,8 +102,18 @@ def check_same_kind(source: str, model: Path) -> None:
         raise InputError(f"frozen.model {source} has another architecture or tokenizer than model.name")
 
 
-def model_folder(settings: Settings, run: RunFolder | None, weights: bool = True) -> Path:
-    """Returns the run's model before RL, or else the settings' model, which is fetched or made if need be."""
+def model_folder(settings: Settings, run: RunFolder | None, weights: bool = True) -> Path | None:
+    """Returns the run's model before RL, or else the settings' model, which is fetched or made if need be.
+
+    A model behind a chat endpoint has none.
+    """
+    if settings.rollout.engine == "openai":
+        if run:
+            raise InputError("rollout.engine=openai measures the endpoint's own weights; pass --config, not --workdir")
+        settings.require("model.name")
+        if settings.world.seed is not None:
+            world_data(settings.world.seed)
+        return None
     saved = run.config() if run else settings.config
     if changed := [path for path in fields_with(Rule.WEIGHTS) if settings.config[path] != saved[path]]:
         raise InputError(f"{changed[0]} differs from the run's, whose weights --workdir asks for")
@@ -120,20 +134,29 @@ def exported_state(settings: Settings) -> State:
 def load_agent(
     settings: Settings,
     run: RunFolder | None,
-    step: int | None = None,
+    step: Step = None,
     questions: Sequence[Question] = (),
     retriever: Retriever | None = None,
 ) -> tuple[Agent, int]:
     """Returns the agent and the step of its weights. `questions` are checked before any weights load."""
-    env = assembly.make_environment(settings, model := model_folder(settings, run, weights=False))
+    # A run's code, which may be gone, is imported only if the agent needs it.
+    method = settings.method if not run or run.shapes_rollouts() else None
+    env = assembly.make_environment(settings, model := model_folder(settings, run, weights=False), method)
     env.check(questions)
     retriever = assembly.make_retriever(settings.retrieval) if retriever is None else retriever
-    assembly.keep_compiled_programs()
-    if run:
-        policy = run_policy(run, settings.model, step)
+    engine: Engine
+    if model is None:
+        rollout, name, state, step = settings.rollout, settings["model.name"], {}, 0
+        engine = OpenAiEngine(rollout.urls, name, rollout.concurrency, rollout.prefill, settings.prompt.thinking)
     else:
-        policy = untrained_policy(settings.model, find_model(settings["model.name"]))
-    engine = assembly.make_engine(settings.rollout, policy.spec, model, env.tokenizer)
-    engine.load(policy.weights, policy.step)
-    state = policy.state if run else exported_state(settings)
-    return Agent(env, engine, retriever, settings.method.decider(state) if state.get(DECISIONS) else None), policy.step
+        assembly.keep_compiled_programs()
+        if run:
+            policy = run_policy(run, settings.model, step)
+        else:
+            policy = untrained_policy(settings.model, find_model(settings["model.name"]))
+        engine = receiver = assembly.make_engine(settings.rollout, policy.spec, model, env.tokenizer)
+        receiver.load(policy.weights, policy.step)
+        state, step = dict(policy.state if run else exported_state(settings)), policy.step
+    decider = settings.method.decider(state) if state.get(DECISIONS) else None
+    player = method.player({**method.initial_state(), **state}) if method else None
+    return Agent(env, engine, retriever, decider, player), step

@@ -15,6 +15,7 @@ from boundary_jax.configs import base
 from boundary_jax.data.sources import absolute_source
 from boundary_jax.errors import InputError
 from boundary_jax.prompts import TEMPLATES, resolve_template
+from boundary_jax.protocol import PROTOCOLS, TagProtocol
 from boundary_jax.rewards.method import Method
 from boundary_jax.rules import Rule, check_value
 from boundary_jax.runs.folder import RunFolder
@@ -32,6 +33,13 @@ class Settings(Schema):
     def method(self) -> Method:
         """Builds the method on first use, since an agent can answer without importing a user's code."""
         return make_method(self.config)
+
+    @functools.cached_property
+    def protocol(self) -> TagProtocol:
+        """Returns the protocol, with the config's result format, hint and abstentions."""
+        own = {name: getattr(self.prompt, name) for name in ("result", "passage", "hint", "abstentions")}
+        changes: Any = {name: value for name, value in own.items() if value is not None}
+        return dataclasses.replace(PROTOCOLS[self.prompt.protocol], **changes)
 
     def __getitem__(self, path: str) -> Any:
         return operator.attrgetter(path)(self)
@@ -89,7 +97,8 @@ def _portable(config: ConfigDict) -> dict[str, Any]:
     if config.retrieval.index:
         changes["retrieval.index"] = absolute(config.retrieval.index)
     for path in ("model.name", "retrieval.encoder", "frozen.model"):  # Each is a folder, or else a name on the hub.
-        if config[path] not in (None, "", START) and Path(config[path]).expanduser().is_dir():
+        is_served = path == "model.name" and config.rollout.engine == "openai"  # The endpoint knows it by this name.
+        if not is_served and config[path] not in (None, "", START) and Path(config[path]).expanduser().is_dir():
             changes[path] = absolute(config[path])
     for path in fields_with(Rule.CODE):
         file, _, name = (config.get(path) or "").rpartition(":")
@@ -105,9 +114,10 @@ def _portable(config: ConfigDict) -> dict[str, Any]:
 
 def _check_together(settings: Settings) -> None:
     rollout = settings.rollout
-    if rollout.engine == "sglang":
+    settings.protocol  # noqa: B018 - Building it checks it.
+    if rollout.engine != "jax":
         settings.require("rollout.urls")
-    elif rollout.overlap:
+    if rollout.overlap and rollout.engine != "sglang":
         raise InputError("rollout.overlap needs rollout.engine=sglang")
     if (settings.batching.row_tokens or math.inf) < rollout.context_tokens:
         raise InputError(f"batching.row_tokens must hold a whole rollout, of up to {rollout.context_tokens} tokens")

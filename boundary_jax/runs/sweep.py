@@ -1,4 +1,4 @@
-"""A sweep trains and tests configs on several worlds, with a process for each core. Finished work is not repeated."""
+"""A sweep trains and tests configs with several seeds, in several processes. Finished work is not repeated."""
 
 import contextlib
 import io
@@ -25,6 +25,7 @@ from boundary_jax.runs.allocator import keep_freed_memory
 from boundary_jax.runs.folder import RunFolder
 from boundary_jax.runs.outputs import check_by_opening
 from boundary_jax.runs.settings import Settings, resolve
+from boundary_jax.trajectory import Question
 from boundary_jax.world.folder import world_model
 
 _TEACHER = "grpo"  # This config's run is the `frozen.model` of a config that needs one and names none.
@@ -36,7 +37,7 @@ Reporter = Callable[[Sequence[Path], Path], None]  # It writes a report on these
 def sweep(
     configs: Mapping[str, ConfigDict], seeds: Sequence[int], output: Path, workers: int, report: Reporter | None = None
 ) -> dict[tuple[str, int], RunFolder]:
-    """Runs the sweep, and returns the runs by config and seed. Each seed makes a world and seeds its runs.
+    """Runs the sweep, and returns the runs by config and seed. A seed also makes the world, if there is one.
 
     A worker calls `report` on each run that it has tested, and on a finished run that has no report.
     """
@@ -46,7 +47,9 @@ def sweep(
     runs = {(name, seed): RunFolder(output / folders[name] / f"seed{seed}") for name in configs for seed in seeds}
     first, second = list[Callable[[], None]](), list[Callable[[], None]]()
     for (name, seed), run in runs.items():
-        settings, jobs = resolve(with_overrides(configs[name], {"seed": seed, "world.seed": seed})), first
+        seeded = dict.fromkeys(("seed", "world.seed") if is_on_world(configs[name]) else ("seed",), seed)
+        settings, jobs = resolve(with_overrides(configs[name], seeded)), first
+        settings.require("data.train", "data.test")
         config = settings.config
         if settings.method.frozen_sizes() and not settings.frozen.model:
             if _TEACHER not in configs:
@@ -55,10 +58,10 @@ def sweep(
                 )
             config.frozen.model, jobs = str(runs[_TEACHER, seed].path), second
         jobs.append(partial(_train_and_test, config, run.path, report))
-    unstarted = sorted(
-        {seed for (name, seed), run in runs.items() if not (configs[name].model.name or run.has_begun())}
-    )
-    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _use_one_core) as pool:
+    needs_model = {name for name, config in configs.items() if is_on_world(config) and not config.model.name}
+    unstarted = sorted({seed for (name, seed), run in runs.items() if name in needs_model and not run.has_begun()})
+    shares_cores = workers > 1 or all(map(is_on_world, configs.values()))
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start_worker, (shares_cores,)) as pool:
         try:
             _run_all(pool, [partial(_pretrain, seed) for seed in unstarted], "pretrain (two minutes a world, once)")
             _run_all(pool, first, "train and test")
@@ -73,9 +76,14 @@ def has_format_1(output: Path) -> bool:
     return any(not (path.parents[1] / _RECORD).exists() for path in output.glob("*/seed*/rollouts/test-*.jsonl"))
 
 
-def _use_one_core() -> None:
-    # The model is too small to gain from threads, and processes cannot share an accelerator's memory.
-    os.environ.update(JAX_PLATFORMS="cpu", PJRT_NPROC="1", TOKENIZERS_PARALLELISM="false")
+def is_on_world(config: ConfigDict) -> bool:
+    return config.world.seed is not None
+
+
+def _start_worker(on_one_core: bool) -> None:
+    # A world's model is too small to gain from threads, and processes cannot share an accelerator's memory.
+    if on_one_core:
+        os.environ.update(JAX_PLATFORMS="cpu", PJRT_NPROC="1", TOKENIZERS_PARALLELISM="false")
     keep_freed_memory()
 
 
@@ -120,13 +128,18 @@ def _train_and_test(config: ConfigDict, workdir: Path, report: Reporter | None) 
     write_atomically(workdir / _RECORD, json.dumps({"origins": origins}))
 
     train(config, workdir)
-    questions = read_questions(run.world / "test.jsonl")
+    questions = _test_questions(settings, run)
     agent, step = load_agent(settings, run, questions=questions)
     evaluation = Evaluator(agent, settings.method, settings.seed).evaluate(questions)
     run.save_rollouts("test", step, rollout_records(*evaluation))
     if report:
         report([workdir], run.report)
     write_atomically(workdir / _RECORD, json.dumps({"origins": origins, "tested": _tested_digest(settings, run)}))
+
+
+def _test_questions(settings: Settings, run: RunFolder) -> list[Question]:
+    sources = [run.world / "test.jsonl"] if is_on_world(settings.config) else settings.data.test
+    return [question for source in sources for question in read_questions(source)]
 
 
 def _tested_digest(settings: Settings, run: RunFolder) -> str | None:
@@ -136,7 +149,7 @@ def _tested_digest(settings: Settings, run: RunFolder) -> str | None:
 
     if not (rollouts := run.rollouts("test", step := run.last_step())).exists():
         return None
-    inputs, retriever = {"test": read_questions(run.world / "test.jsonl")}, assembly.make_retriever(settings.retrieval)
+    inputs, retriever = {"test": _test_questions(settings, run)}, assembly.make_retriever(settings.retrieval)
     trained = identity.of_training(settings, read_inputs(settings, run), retriever)
     weights = identity.weights_digest(run.start, run, step)
     tested = identity.of_evaluation(settings, run, step, weights, inputs, retriever)

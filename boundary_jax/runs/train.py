@@ -1,7 +1,6 @@
 """The training loop goes from questions to rollouts, rewards, an update and new weights, whatever the method."""
 
 import logging
-from dataclasses import replace
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 
@@ -13,9 +12,11 @@ from boundary_jax.evaluation.evaluator import Evaluator
 from boundary_jax.rewards.method import State
 from boundary_jax.runs.experiment import Experiment, open_experiment
 from boundary_jax.runs.folder import RunFolder
+from boundary_jax.runs.fork import fork
 from boundary_jax.runs.hosts import Hosts
 from boundary_jax.runs.interrupts import uninterrupted
 from boundary_jax.runs.learner import follow
+from boundary_jax.runs.parent import Parent
 from boundary_jax.runs.settings import resolve
 from boundary_jax.training.examples import minibatches
 
@@ -24,7 +25,7 @@ _MAX_FAILED_STEPS = 3
 log = logging.getLogger(__name__)
 
 
-def train(config: ConfigDict, workdir: str | Path) -> RunFolder:
+def train(config: ConfigDict, workdir: str | Path, parent: Parent | None = None) -> RunFolder:
     """Trains until the steps or the token budget are used, from the folder's latest checkpoint if it has one."""
     run = RunFolder(workdir)
     if jax.process_index() != 0:
@@ -32,6 +33,8 @@ def train(config: ConfigDict, workdir: str | Path) -> RunFolder:
             follow(run)
         return run
     with Hosts() as hosts, ThreadPool(1) as background:
+        if parent:
+            fork(parent, run, config)
         settings = resolve(config, run if run.has_begun() else None)
         with open_experiment(settings, run, hosts) as experiment:
             _run_steps(experiment, background)
@@ -94,7 +97,7 @@ def _validate_and_observe(experiment: Experiment, step: int, state: State) -> St
     method, scheduled = settings.method, step % settings.validation.every == 0
     if (scheduled or progress.is_last(step)) and step not in progress.scores:
         with logger.timed("validation"):
-            agent = replace(collector.agent, decider=method.decider(state))
+            agent = collector.agent.following(method, state)
             groups, signals = Evaluator(agent, method, settings.seed).evaluate(questions)
         progress.scores[step] = logger.add_validation(step, state["stage"], groups, signals)["reward"]
     # The method sees scheduled scores only, so stopping early and going on changes nothing.

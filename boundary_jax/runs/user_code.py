@@ -14,7 +14,7 @@ from typing import Any
 from boundary_jax.digests import PACKAGE, digest
 from boundary_jax.errors import InputError
 
-_REWARDS = "boundary_jax.rewards"
+_REWARDS = ("boundary_jax.rewards", "boundary_jax.baselines")
 _LIBRARIES = {"site-packages", "dist-packages"}
 _MAIN_GUARD = "__name__ == '__main__'"
 
@@ -22,7 +22,7 @@ _MAIN_GUARD = "__name__ == '__main__'"
 def code_files(path: str) -> dict[str, Path]:
     """Returns, by relative name, the file of `file.py:name` or `module:name` and all that it imports.
 
-    Installed libraries are left out, and so is this package apart from its rewards.
+    Installed libraries are left out, and so is this package apart from its rewards and baselines.
     """
     module = path.rpartition(":")[0] or path.rpartition(".")[0]
     if module == "__main__":

@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from boundary_jax.errors import InputError
-from boundary_jax.protocol import ABSTENTION, SEARCH_END
 from boundary_jax.retrieval.retriever import Retriever
 from boundary_jax.rewards.answers import holds_answer
 from boundary_jax.rollout.environment import Environment
@@ -94,10 +93,12 @@ def _write(
         spans.extend(turn)
 
     for query in (question.text, " ".join(words[len(words) // 3 :]))[: script.searches]:
-        write_turn(f"<search>{query}{SEARCH_END}")
+        write_turn(env.protocol.write_search(query))
         spans.append(env.result(retriever.search([query], env.top_k)[0], query))
         draft = _gold_in(spans[-1], question) or draft
-    write_turn(env.protocol.write_answer(ABSTENTION if script.abstains else draft), (env.tokenizer.end_of_turn,))
+    write_turn(
+        env.protocol.write_answer(env.protocol.abstention if script.abstains else draft), (env.tokenizer.end_of_turn,)
+    )
 
     fits = max(turn_lengths) <= env.max_turn_tokens and sum(len(s.tokens) for s in spans) <= env.max_response_tokens
     missed = script.must_find and not any(_gold_in(span, question) for span in spans)

@@ -11,7 +11,7 @@ from boundary_jax.data.jsonl import write_records
 from boundary_jax.world.facts import World, generate
 from boundary_jax.world.language import question_text
 
-VERSION = 1  # It names the cache, and goes up with any change to what a seed gives, which also outdates the results.
+VERSION = 2  # It names the cache, and goes up with any change to what a seed gives, which also outdates the results.
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +43,7 @@ def write_data(world: World, folder: Path) -> None:
                 "id": f"{split}_{number}",
                 "question": question_text(chain),
                 "golden_answers": [chain[-1].value],
+                "evidence": [{"text": fact.sentence, "queries": [fact.query]} for fact in chain],
                 "hops": len(chain),
                 "true_class": world.true_class(chain),
                 "fewest_searches": world.fewest_searches(chain),

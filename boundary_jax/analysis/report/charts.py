@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from boundary_jax.analysis import calibration, curves
+from boundary_jax.analysis import curves
 from boundary_jax.analysis.report.headline import HeldOut
 from boundary_jax.analysis.runs import Run, validations
+from boundary_jax.evaluation import confidence as calibration
 
 Chart = dict[str, Any]
 

@@ -49,7 +49,7 @@ def describe(row: Row, protocol: str, texts: dict[str, int]) -> dict[str, Any]:
         "greedy": row.get("greedy", False),
         "outcome": outcome_of(row),
         "broken": [] if row["valid"] else broken_rules(protocol, spans, row["prediction"]),
-        "spans": [[author, texts.setdefault(text, len(texts))] for author, text in turns],
+        "spans": [[author.replace("tool", "search"), texts.setdefault(text, len(texts))] for author, text in turns],
         "decisions": _decisions(row, turns),
     }
 

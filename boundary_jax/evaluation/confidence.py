@@ -9,21 +9,25 @@ from numpy.typing import ArrayLike
 
 from boundary_jax.rewards.answers import exact_match
 
+BINS = 10
+
 
 def drafts(rows: Iterable[Mapping[str, Any]]) -> pd.DataFrame:
     """The table has the `confidence` of each rollout that has one, and whether the draft that it is about is `right`.
 
     That draft is the one at which the agent stopped searching. It counts even if the agent then abstained.
     """
-    found = []
-    for row in rows:
-        if row.get("confidence") is not None:
-            last = next(decision for decision in row["decisions"] if decision["action"] != "search")
-            found.append((row["confidence"], exact_match(last["draft"], row["golden_answers"]) == 1))
-    return pd.DataFrame(found, columns=["confidence", "right"])
+    return pd.DataFrame(filter(None, map(draft_of, rows)), columns=["confidence", "right"])
 
 
-def calibration_curve(confidence: ArrayLike, right: ArrayLike, bins: int = 10) -> pd.DataFrame:
+def draft_of(row: Mapping[str, Any]) -> tuple[float, bool] | None:
+    if row.get("confidence") is None or not row.get("decisions"):
+        return None
+    last = next(decision for decision in row["decisions"] if decision["action"] != "search")
+    return row["confidence"], exact_match(last["draft"], row["golden_answers"]) == 1
+
+
+def calibration_curve(confidence: ArrayLike, right: ArrayLike, bins: int = BINS) -> pd.DataFrame:
     """The table has a row for each equal-width bin that is not empty: its mean `confidence`, `accuracy` and `count`."""
     answers = pd.DataFrame({"confidence": confidence, "accuracy": right}, dtype=float)
     groups = answers.groupby(np.minimum((answers.confidence * bins).astype(int), bins - 1).to_numpy())

@@ -1,0 +1,1 @@
+"""This package has a language model write training questions from documents, and checks them."""

@@ -1,0 +1,70 @@
+"""These are the checks of a drafted question that need no model. Each returns the name of the fault that it finds."""
+
+import re
+from dataclasses import dataclass
+
+from boundary_jax.retrieval.bm25 import STOP_WORDS
+from boundary_jax.rewards.answers import holds_answer, normalize
+from boundary_jax.trajectory import Passage
+
+_ANSWER_WORDS, _QUESTION_WORDS, _ALIKE = 5, range(4, 61), 0.7
+_REPLY = re.compile(
+    r'question\W*:[\s*"]*(?P<question>.+?\?)[\s*",]*\banswer\W*:[ \t*"]*(?P<answer>[^\n]+)', re.IGNORECASE
+)
+_LEANING = re.compile(
+    r"\b(?:(?:the|this|that|these|given|above|following) (?:passage|text|document|article|excerpt|context|section|page"
+    r"|paragraph|table|example|figure|author|study|chapter)s?\b(?! of)|mentioned|described|above|below|following"
+    r"|this|these|he|she|they)\b",
+    re.IGNORECASE,
+)
+
+
+@dataclass(frozen=True)
+class Candidate:
+    question: str
+    answer: str
+    evidence: tuple[Passage, ...]  # There is one for each hop, and the last holds the answer.
+    first_hop: Candidate | None = None
+
+
+def read_reply(reply: str, evidence: tuple[Passage, ...], first_hop: Candidate | None = None) -> Candidate | None:
+    if not (found := _REPLY.search(reply.rpartition("</think>")[2])):
+        return None
+    return Candidate(found["question"].strip(), found["answer"].strip(' \t*".}'), evidence, first_hop)
+
+
+def text_of(passage: Passage) -> str:
+    return f"{passage.title} {passage.text}"
+
+
+def fault_of(candidate: Candidate) -> str | None:
+    answer, first = normalize(candidate.answer), candidate.first_hop
+    if not 0 < len(answer.split()) <= _ANSWER_WORDS or answer in ("yes", "no"):
+        return "no short answer"
+    if not holds_answer(candidate.evidence[-1].text, candidate.answer):
+        return "not grounded"
+    if holds_answer(candidate.question, candidate.answer) or (first and holds_answer(candidate.question, first.answer)):
+        return "leaks the answer"
+    if _LEANING.search(candidate.question) or len(normalize(candidate.question).split()) not in _QUESTION_WORDS:
+        return "does not stand on its own"
+    if first and holds_answer(text_of(candidate.evidence[0]), candidate.answer):
+        return "needs only one hop"
+    return None
+
+
+class Duplicates:
+    """A question repeats another if it has the same words, or the same answer and mostly the same words."""
+
+    def __init__(self) -> None:
+        self._wordings: set[frozenset[str]] = set()
+        self._by_answer: dict[str, list[frozenset[str]]] = {}
+
+    def repeats(self, candidate: Candidate) -> bool:
+        """It also remembers a question that is new."""
+        words = frozenset(normalize(candidate.question).split()) - STOP_WORDS
+        alike = self._by_answer.setdefault(normalize(candidate.answer), [])
+        if words in self._wordings or any(len(words & other) >= _ALIKE * len(words | other) for other in alike):
+            return True
+        self._wordings.add(words)
+        alike.append(words)
+        return False

@@ -1,0 +1,1 @@
+"""This package serves an agent over HTTP."""
