@@ -37,8 +37,9 @@ class Question:
 class Passage:
     title: str
     text: str
-    source: str = ""  # This is a path or a URL. The policy sees neither it nor the page.
-    page: int | None = None
+    # The source is a path or a URL. The policy sees neither it nor the page, so they do not make passages differ.
+    source: str = field(default="", compare=False)
+    page: int | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)

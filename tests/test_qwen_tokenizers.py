@@ -5,6 +5,7 @@ revisions of Qwen3-4B-Instruct-2507's template, which goes with Qwen3's vocabula
 """
 
 import functools
+import json
 import shutil
 import subprocess
 import sys
@@ -18,10 +19,11 @@ import pytest
 import transformers
 
 from boundary_jax.prompts import TEMPLATES, chat_messages
-from boundary_jax.protocol import PROTOCOLS
+from boundary_jax.protocol import PROTOCOLS, write_function_call
 from boundary_jax.trajectory import Question
 from tests import tiny
 from tests.test_episode import QUESTION, play, scored_tokens, scripted
+from tests.test_tools import ADD
 
 pytestmark = pytest.mark.slow
 FILES = ("tokenizer.json", "tokenizer_config.json")
@@ -85,7 +87,7 @@ def test_every_prompt_has_the_ids_of_the_chat_template(qwen, thinking):
 
 
 @pytest.mark.parametrize("thinking", [True, False])
-@pytest.mark.parametrize("protocol", PROTOCOLS)
+@pytest.mark.parametrize("protocol", ["boxed", "plain"])
 def test_each_turn_extends_the_last_by_the_ids_that_transformers_gives(qwen, protocol, thinking):
     _, envs, chat = qwen
     env = replace(envs[thinking], protocol=PROTOCOLS[protocol], prompts={"search": TEMPLATES[protocol]})
@@ -123,3 +125,24 @@ def test_a_question_or_a_passage_never_becomes_a_control_token(qwen):
     tokens = rollout.prompt + rollout.response
     assert [tokens.count(token) for token in (IM_START, IM_END, THINK)] == [3, 2, 0]
     assert env.tokenizer.decode(tokens).count(text) == 2
+
+
+def test_a_rollout_of_function_calls_is_the_chat_templates_conversation(qwen):
+    name, envs, chat = qwen
+    protocol = replace(PROTOCOLS["tools"], tools=("search", "add"))
+    env = replace(envs[True], protocol=protocol, prompts={"search": TEMPLATES["tools"]}, tools={"add": ADD})
+    thought = "<think>\nI need it.\n</think>\n\n" * (name == "qwen3")
+    calls = [("search", {"query": '大猫 "cat"'}, "[1] Cats: The big cat is red."), ("add", {"a": 2, "b": 3}, "5")]
+    answer = f"{thought}It is {protocol.write_answer('red')}"
+    turns = [*(f"{thought}Let me see.\n{write_function_call(*call[:2])}" for call in calls), answer]
+    rollout = play(scripted(env, [tuple(chat.encode(turn)) for turn in turns]))
+    assert (rollout.outcome.valid, rollout.outcome.searches) == (True, 1)
+
+    messages = chat_messages(TEMPLATES["tools"].replace("{question}", QUESTION.text))
+    for tool, arguments, result in calls:
+        function = {"type": "function", "function": {"name": tool, "arguments": arguments}}
+        messages.append({"role": "assistant", "content": f"{thought}Let me see.", "tool_calls": [function]})
+        messages.append({"role": "tool", "content": result})
+    messages.append({"role": "assistant", "content": answer})
+    rendered = chat.apply_chat_template(messages, tools=json.loads(env._functions))["input_ids"]
+    assert [*rollout.prompt, *rollout.response, IM_END, *chat.encode("\n")] == rendered

@@ -38,6 +38,7 @@ from boundary_jax.runs.settings import resolve
 from boundary_jax.training.checkpoints import saved_steps
 from tests import sglang, tiny
 from tests.test_launch import eventually
+from tests.test_tools import train_with_function_calls
 from tests.test_training import metrics, train, weights
 
 pytestmark = pytest.mark.slow
@@ -165,6 +166,30 @@ def test_a_deciding_agent_branches_and_estimates_as_on_the_jax_engine(server, pr
     assert found[-1].outcome.searches > 0
     features = ([decision.features for rollout in side for decision in rollout.decisions] for side in (found, expected))
     np.testing.assert_allclose(*features, atol=2e-3)  # Both at the temperature of training, though they are greedy.
+
+
+def test_function_calls_train_through_the_server(server, project, tmp_path):
+    train_with_function_calls(project, tmp_path, *on(server.url))
+
+
+def test_the_chat_endpoint_gives_the_jax_engines_evaluation(server, project, warm, tmp_path, monkeypatch):
+    def rows(name, *flags):
+        files = [f"--input={project / 'questions.jsonl'}", f"--output={tmp_path / name}.json"]
+        assert run(["eval", *files, *flags]) == 0
+        return read_result(tmp_path / f"{name}.json").rows
+
+    expected = rows("jax", f"--workdir={warm.path}")
+    rows("pushed", f"--workdir={warm.path}", *on(server.url))  # The server now has these weights.
+    monkeypatch.setenv("OPENAI_API_KEY", sglang.KEY)
+    flags = [f"--config={project / 'tiny.py'}", "--config.rollout.engine=openai", "--config.rollout.prefill"]
+    flags += ["--config.rollout.max_prompt_tokens=128", f"--config.rollout.urls={server.url}/v1"]
+    found = rows("chat", *flags, "--config.model.name=tiny")
+    keys = ("response", "prediction", "valid", "abstained", "tool_calls", "own_answer")
+    assert [[row[key] for key in keys] for row in found] == [[row[key] for key in keys] for row in expected]
+    confidences = ([row.get("confidence", -1) for row in side] for side in (found, expected))
+    np.testing.assert_allclose(*confidences, atol=0.02)
+    assert any(row["tool_calls"] for row in found)
+    assert sglang.KEY not in (tmp_path / "chat.json").read_text()
 
 
 def test_pitfall_21_a_cached_prompt_gets_the_new_weights(server, project, other, tmp_path):

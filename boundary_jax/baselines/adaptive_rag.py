@@ -20,7 +20,7 @@ _PRIOR = ""  # This key of a route's counts holds its number of questions.
 
 def ircot(episode: Episode) -> Coroutine[Trajectory]:
     """It searches with the question, and then with each thought, until the policy goes on from one to its answer."""
-    state, query = episode.start(), episode.task.question.text
+    state, query = (yield from episode.think(episode.start())), episode.task.question.text
     while True:
         state = yield from episode.think((yield from episode.search_for(state, query)))
         if (yield from episode.write_turn(state)).query is None:

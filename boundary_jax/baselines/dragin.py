@@ -12,7 +12,7 @@ from boundary_jax.engines.engine import Inspect
 from boundary_jax.retrieval.bm25 import STOP_WORDS
 from boundary_jax.rewards.baselines import EmGrpo
 from boundary_jax.rewards.method import State
-from boundary_jax.rollout.episode import Coroutine, Episode, Player
+from boundary_jax.rollout.episode import THINK_END, Coroutine, Episode, Player
 from boundary_jax.rollout.episode import State as RolloutState
 from boundary_jax.rules import Count
 from boundary_jax.trajectory import Tokens, Trajectory
@@ -63,20 +63,21 @@ class Dragin(EmGrpo):
     def _play(self, episode: Episode) -> Coroutine[Trajectory]:
         state = episode.start()
         while not (thought := (yield from episode.think(state))).ending and state.turn < episode.env.max_searches:
-            if not (query := (yield from self._query(episode, thought))):
+            kept, query = yield from self._trigger(episode, thought)
+            if not query:
                 break
-            state = yield from episode.search_for(state, query)
+            state = yield from episode.search_for(episode.force(episode.open_thought(state), kept + THINK_END), query)
         return (yield from episode.answer(thought))
 
-    def _query(self, episode: Episode, state: RolloutState) -> Coroutine[str]:
-        """Returns the query of the first sentence that triggers. The one that follows a search is always kept."""
+    def _trigger(self, episode: Episode, state: RolloutState) -> Coroutine[tuple[str, str]]:
+        """Returns the text before the first sentence that triggers, and its query. The first after a search cannot."""
         new, context = state.spans[-1].tokens, state.context
         start, sentences = len(context) - len(new), [list[Word]()]
         for word in (words := _words(episode, new, start)):
             sentences[-1].append(word)
             sentences += [[]] * word.text.endswith((".", "!", "?"))
         if not (sentences := list(filter(None, sentences))[bool(state.turn) :]):
-            return ""
+            return "", ""
         whole, alone = (yield Inspect(context, len(new))), (yield Inspect(new))
         for sentence in sentences:
             within = [np.array(word.tokens) - start for word in sentence]
@@ -86,5 +87,6 @@ class Dragin(EmGrpo):
                 asked = _words(episode, state.prompt, 0, episode.task.question.text)
                 earlier = [word for word in asked + words if word not in hits and word.tokens[0] < hits[-1].tokens[0]]
                 paid = whole.attention[[position - 1 for word in hits for position in word.tokens]]
-                return " ".join(query_words(earlier, paid, self.query_size))
-        return ""
+                kept = episode.env.tokenizer.decode(context[start : sentence[0].tokens[0]])
+                return kept, " ".join(query_words(earlier, paid, self.query_size))
+        return "", ""

@@ -36,7 +36,7 @@ def _system(
 CONFIGS: dict[str, GetConfig] = {
     "naive_rag": _system(akbe.get_config, "naive_rag:NaiveRag", _UNTRAINED),
     "search_o1": _system(akbe.get_config, "search_o1:SearchO1", _UNTRAINED, shrunk={"method.reads_in_tags": True}),
-    "dragin": _system(akbe.get_config, "dragin:Dragin", _UNTRAINED),
+    "dragin": _system(akbe.get_config, "dragin:Dragin", _UNTRAINED, shrunk={"method.theta": 0.1}),
     "adaptive_rag": _system(akbe.get_config, "adaptive_rag:AdaptiveRag", {"steps": 48, "optimizer.learning_rate": 0.0}),
     "hiprag": _system(saas.get_config, "hiprag:Hiprag", at_full_size=_HIPRAG),
     "stepsearch": _system(saas.get_config, "stepsearch:StepSearch", at_full_size=_STEPSEARCH),

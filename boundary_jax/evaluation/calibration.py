@@ -5,6 +5,7 @@ other questions are looked at, and share the chance of failure between them (Bon
 together, and both dials may be chosen after seeing them.
 """
 
+import itertools
 import math
 import random
 from collections.abc import Mapping, Sequence
@@ -41,7 +42,7 @@ class Point(NamedTuple):
     answered: int
     wrong: int
     searches: float  # This is the mean over all the questions.
-    failure: float  # This is the point's share of `FAILURE`.
+    failure: float = FAILURE  # This is the point's share of `FAILURE`.
 
     @property
     def bound(self) -> float:
@@ -130,14 +131,20 @@ def calibrate(paths: Sequence[Path], own: CriticDecider | None, costs: Sequence[
     # The thresholds are spread evenly over the answers, so that each step gives about as many more.
     confidences = [decision.confidence or 0 for decision in stops if is_given(decision, 0)] or [0]
     thresholds = sorted({0.0, *np.quantile(confidences, np.arange(1, THRESHOLDS) / THRESHOLDS).tolist()})
-    right = [[_is_right(question, decision) for decision in path] for question, path in certifying]
     # The agent's own way of searching gets half of the chance of failure, and the costs share the rest.
     shares: Mapping[Cost, float] = {None: 0.5 if costs else 1.0} | {cost: 0.5 / len(costs) for cost in costs}
-    points = []
-    for cost, share in shares.items():
-        decided = _decided(calibration, certifying, own, cost)
-        points += [_point(decided, right, cost, t, FAILURE * share / len(thresholds)) for t in thresholds]
+    points = replay(calibration, certifying, own, list(itertools.product(shares, thresholds)))
+    points = [point._replace(failure=FAILURE * shares[point.search_cost] / len(thresholds)) for point in points]
     return replace(calibration, points=points, certified_on=len(certifying), fitted_on=len(fitting))
+
+
+def replay(
+    calibration: Calibration, paths: Sequence[Path], own: CriticDecider | None, settings: Sequence[tuple[Cost, float]]
+) -> list[Point]:
+    """Returns what the agent would do on these questions at each search cost and threshold."""
+    right = [[_is_right(question, decision) for decision in path] for question, path in paths]
+    decided = {cost: _decided(calibration, paths, own, cost) for cost in dict(settings)}
+    return [_point(decided[cost], right, cost, threshold) for cost, threshold in settings]
 
 
 def _fit(paths: Sequence[Path], own: CriticDecider | None) -> Calibration:
@@ -171,7 +178,7 @@ def _decided(
 
 
 def _point(
-    decided: Sequence[Sequence[Decision]], right: Sequence[Sequence[bool]], cost: Cost, threshold: float, failure: float
+    decided: Sequence[Sequence[Decision]], right: Sequence[Sequence[bool]], cost: Cost, threshold: float
 ) -> Point:
     answered = wrong = searches = 0
     for path, rights in zip(decided, right, strict=True):
@@ -181,7 +188,7 @@ def _point(
         given = is_given(path[index], threshold)
         answered, wrong = answered + given, wrong + (given and not rights[index - len(path)])
         searches += path[index].draft.outcome.searches
-    return Point(cost, threshold, answered, wrong, searches / len(decided), failure)
+    return Point(cost, threshold, answered, wrong, searches / len(decided))
 
 
 def _is_right(question: Question, decision: Decision) -> bool:

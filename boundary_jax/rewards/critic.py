@@ -6,7 +6,7 @@ costs, so other costs need only another fit, and no more training.
 
 import math
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from jaxtyping import Float
@@ -127,9 +127,9 @@ class Critic:
             searched = np.where(played, earned[here] - search_cost, expected[:, Action.SEARCH])
             earned[here] = np.where(searches, searched, stopped)
 
-    def priced(self, wrong_cost: float, search_cost: float) -> Critic:
+    def priced(self, wrong_cost: float, search_cost: float) -> Self:
         """Returns the critic that the same records give under other costs."""
-        return Critic(self._paths, wrong_cost, search_cost, self._signals)
+        return type(self)(self._paths, wrong_cost, search_cost, self._signals)
 
     def estimate(self, features: Sequence[float], depth: int) -> tuple[float, list[float]]:
         """Returns the probability that the draft is right, and the expected return of each `Action`."""
