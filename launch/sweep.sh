@@ -22,6 +22,10 @@ done
 "$venv/bin/boundary-jax" sweep --output="$folder/joint" --configs="$configs" --seeds=9,10,11,12,13 \
   --config.token_budget=800000 --config.steps=1000
 
-mkdir -p "$results/joint"
+systems=naive_rag,adaptive_rag,dragin,search_o1,hiprag,stepsearch,arpo,aepo_forks
+"$venv/bin/boundary-jax" sweep --output="$folder/systems" --configs="grpo,saas,akbe,counterfactual,$systems"
+
+mkdir -p "$results"/{joint,systems}
+cp "$folder"/systems/{tables.md,scores.csv} "$results/systems"
 cp "$folder"/papers/{tables.md,scores.csv,training.png,overview.png,sensitivity.png} "$results"
 cp "$folder"/joint/{tables.md,scores.csv} "$results/joint"

@@ -141,9 +141,9 @@ def test_a_prompt_file_is_used_byte_for_byte(qwen3, tmp_path):
     assert f"user\nQuestion:\r\n{QUESTION.text}\n<|im_end|>" in shown
 
 
+@pytest.mark.slow
 def test_the_manuals_step_reward_trains(tmp_path):
-    flags = ["--config.steps=2", "--config.data.questions_per_step=8", "--config.rollout.temperature=1.5"]
-    assert quick.train(tmp_path / "run", *flags, config=f"{chat.example('steps.py', tmp_path)}:small") == 0
+    boundary_jax.train(f"{chat.example('steps.py', tmp_path)}:world", tmp_path / "run", {"steps": 2})
     rows = RunFolder(tmp_path / "run").metrics()[1:]
     assert min(row.get("part/step_rewards", 0) for row in rows) < 0 < min(row["grad_norm"] for row in rows)
 

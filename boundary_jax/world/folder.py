@@ -11,7 +11,7 @@ from boundary_jax.data.jsonl import write_records
 from boundary_jax.world.facts import World, generate
 from boundary_jax.world.language import question_text
 
-VERSION = 2  # It names the cache, and goes up with any change to what a seed gives, which also outdates the results.
+VERSION = 2  # It names the cache, and goes up with any change to what a seed gives.
 
 log = logging.getLogger(__name__)
 
