@@ -23,6 +23,7 @@ from boundary_jax.api import Answer, SearchAgent
 from boundary_jax.config import load_config
 from boundary_jax.data.jsonl import read_records, write_records
 from boundary_jax.data.questions import question_record, read_questions, split_questions
+from boundary_jax.evaluation.dials import Dials
 from boundary_jax.evaluation.metrics import reliability
 from boundary_jax.protocol import first_block
 from boundary_jax.rewards.answers import exact_match
@@ -90,7 +91,7 @@ def ask_again(agent: SearchAgent, questions: Sequence[Question], asked: Sequence
 
 def without_abstention(agent: SearchAgent, search_cost: float) -> SearchAgent:
     decider = replace(agent.agent.decider, critic=agent.agent.decider.critic.priced(0.0, search_cost))
-    return replace(agent, agent=replace(agent.agent, decider=decider))
+    return SearchAgent(bold := replace(agent.agent, decider=decider), agent.step, Dials(bold))
 
 
 def lowest_cost(agent: SearchAgent, validation: Sequence[Question], searches: float) -> float:

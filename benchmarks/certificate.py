@@ -2,8 +2,8 @@
 
     python benchmarks/certificate.py --workdir=RUN --input=QUESTIONS [--shifted=QUESTIONS --shifted_corpus=CORPUS]
 
-Each split calibrates on three quarters of the questions. The bound counts as broken if the error on the other quarter is
-above it, which that quarter's own noise can also cause. The agent's drafts are sampled once, and kept in its folder.
+Each split calibrates on three quarters of the questions. The bound counts as broken if the error on the other quarter
+is above it, which that quarter's own noise can also cause. The agent's drafts are sampled once, and kept in its folder.
 """
 
 import pickle

@@ -40,13 +40,23 @@ class ChatEndpoint:
         """Returns a reply to each chat. Each distinct request is sent once, several at a time, and saved in `cache`."""
 
         def ask(missing: Sequence[Messages], save: Callable[[Messages, str], None]) -> None:
-            def one(chat: Messages) -> tuple[Messages, str]:
-                return chat, str(self.choice({**settings, "messages": chat})["message"].get("content") or "")
+            failures: list[Exception] = []
+
+            def one(chat: Messages) -> tuple[Messages, str] | None:
+                """After a failure nothing more is sent, and the replies on their way are still saved."""
+                try:
+                    if not failures:
+                        return chat, str(self.choice({**settings, "messages": chat})["message"].get("content") or "")
+                except Exception as error:
+                    failures.append(error)
+                return None
 
             with ThreadPool(self._connections) as pool:
-                replies = pool.imap_unordered(one, missing)
+                replies = filter(None, pool.imap_unordered(one, missing))
                 for pair in tqdm(replies, self._role, len(missing), leave=False, unit="reply", disable=None):
                     save(*pair)
+            if failures:
+                raise failures[0]
 
         return cached_replies(chats, lambda chat: [self.url, {**settings, "messages": chat}], ask, cache)
 

@@ -75,7 +75,7 @@ BAD_FILES = {
     "cut.jsonl": (tarred(WIKI)[:600], ": unexpected end of data"),
     "sum.jsonl.gz": (gzip.compress(tarred(WIKI))[:-8] + bytes(8), ": CRC check failed"),
     "headless.tsv": ("1\tSome text\tT\n", ":1: no header names the text column"),
-    "blank.md": ("\n", " holds no passages"),
+    "blank.md": ("\n", ": it has no text"),
 }
 
 
@@ -110,10 +110,10 @@ def test_a_folder_of_documents(tmp_path):
     paths = [saved(tmp_path, "a.MD", guide), saved(tmp_path, "deep/Notes on tea.txt", "\ufeffBoil water.\n")]
     for other in ("logo.png", "package.json", ".draft.md"):
         saved(tmp_path, other, "{}")
-    assert source_files(tmp_path, "corpus") == paths
+    assert source_files(tmp_path, "corpus") == [*paths, tmp_path / "package.json"]
     assert list(read_passages(tmp_path)) == [
-        Passage("The guide", "# The guide ## Start Run it. ``` # a comment ```"),
-        Passage("The guide", "## Stop Press escape."),
+        Passage("The guide > Start", "Run it.\n# a comment"),
+        Passage("The guide > Stop", "Press escape."),
         Passage("Notes on tea", "Boil water."),
     ]
 

@@ -78,10 +78,11 @@ REFUSED = {
 }
 FILES = {"data.train": slice(6), "data.eval": slice(0), "data.test": slice(2, None)}  # Of the project's.
 SEARCHED = ("retrieval.corpus", "retrieval.index", "retrieval.tool", "retrieval.url")
-# Each has a test of its own below.
+# Each has a test of its own: below, or for the last line in test_tools.py and test_openai_engine.py.
 APART = (
     "model.name", "frozen.model", "model.remat", "model.fused_attention", "world.seed", "wandb.project",
     "rollout.concurrency", "rollout.urls", "rollout.weights_folder", "rollout.server_wait", "rollout.max_logprob_gap",
+    "prompt.result", "prompt.passage", "prompt.hint", "prompt.abstentions", "rollout.prefill",
 )  # fmt: skip
 
 

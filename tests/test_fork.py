@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import boundary_jax
+from boundary_jax.analysis.sweep_plots import families
 from boundary_jax.cli.main import run
 from boundary_jax.data.questions import batch_at, split_questions
 from boundary_jax.errors import InputError
@@ -99,8 +100,6 @@ def test_a_sweep_on_real_data_names_its_rows_and_plots_the_users_parameter(tmp_p
     assert r"plain\_\$1" in (latex := (tmp_path / "tables.tex").read_text())
     assert r"$\pm$" in latex
     assert (tmp_path / "sensitivity.pdf").read_bytes().startswith(b"%PDF")
-
-    from boundary_jax.analysis.sweep_plots import families
 
     runs = {(name, 0): RunFolder(tmp_path / folder / "seed0") for name, folder in (("a", "plain_-1"), ("b", "dear"))}
     assert families(runs) == [("method.alpha", {0: "a", 0.5: "b"})]

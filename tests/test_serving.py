@@ -19,6 +19,7 @@ import boundary_jax
 from boundary_jax.cli.main import run
 from boundary_jax.retrieval.client import RetriedTool
 from boundary_jax.retrieval.retriever import CachedRetriever
+from boundary_jax.rollout.scheduler import Scheduler
 from boundary_jax.serving.server import start_server
 from boundary_jax.trajectory import Passage
 from tests import quick, sglang, tiny
@@ -79,7 +80,9 @@ def open_questions(url):
 def searching():
     """These questions make the agent search for their subject and answer rightly."""
     answers = zip(load().ask_all(QUESTIONS), tiny.FACTS, strict=True)
-    found = [a.question for a, (thing, colour) in answers if a.text == colour and thing in a.searches[0].query]
+    found = [
+        a.question for a, (thing, colour) in answers if a.text == colour and a.searches and thing in a.searches[0].query
+    ]
     assert any("owl" in question for question in found)
     return sorted(found, key=lambda question: "owl" in question)
 
@@ -171,8 +174,6 @@ def test_the_queue_is_bounded_and_a_client_that_hangs_up_frees_its_place(searchi
 
 
 def recording(calls):
-    from boundary_jax.rollout.scheduler import Scheduler
-
     cancel = Scheduler.cancel
     return lambda self, rollout: (cancel(self, rollout), calls.append(rollout))
 

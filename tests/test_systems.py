@@ -12,6 +12,7 @@ from boundary_jax.baselines.hiprag import Hiprag
 from boundary_jax.baselines.naive_rag import NaiveRag
 from boundary_jax.configs.systems import CONFIGS
 from boundary_jax.engines.engine import Completion, Finish, Inspect, Request, Sampling
+from boundary_jax.engines.jax_engine import JaxEngine
 from boundary_jax.rewards.method import score_groups
 from boundary_jax.runs.folder import RunFolder
 from boundary_jax.trajectory import Author, Evidence, Group, Passage, Question, Span, Turn
@@ -92,8 +93,6 @@ def test_dragin_scores_words_and_builds_its_query():
 
 
 def test_the_engines_attention_and_entropies_are_those_of_transformers(qwen3):
-    from boundary_jax.engines.jax_engine import JaxEngine
-
     torch, (spec, weights), tokens = pytest.importorskip("torch"), model_of(qwen3), tuple(range(7, 27))
     engine = JaxEngine(spec, tiny.environment(qwen3).tokenizer, 64, 1, "float32")
     engine.load(weights, 0)

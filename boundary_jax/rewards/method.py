@@ -182,8 +182,8 @@ class StagedMethod(Method):
 
 
 def shapes_rollouts(method: Method) -> bool:
-    """Returns whether the method has tools or a player, without which its policy is not the same agent."""
-    return type(method).player is not Method.player or bool(method.tools())
+    """Returns whether the method has tools, or a player outside training. Its policy alone is then another agent."""
+    return bool(method.tools() or method.player(method.initial_state()))
 
 
 def draw_both(questions: Sequence[Question], with_search: int, without: int) -> list[Draw]:

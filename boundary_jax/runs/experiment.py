@@ -17,7 +17,7 @@ from boundary_jax.errors import InputError
 from boundary_jax.model.huggingface import copy_model, find_model, stored_architecture
 from boundary_jax.model.sharding import make_mesh
 from boundary_jax.model.weights import weights_digest
-from boundary_jax.rewards.method import State, shapes_rollouts
+from boundary_jax.rewards.method import DECISIONS, Method, State, shapes_rollouts
 from boundary_jax.rollout.agent import Agent
 from boundary_jax.rollout.collector import Collector
 from boundary_jax.rollout.frozen import FrozenGroups
@@ -118,6 +118,8 @@ def open_experiment(settings: Settings, run: RunFolder, hosts: Hosts) -> Iterato
         learner = stack.enter_context(closing(Learner(hosts, run, settings, engine)))
         done, state = learner.restore() if saved_steps(run.checkpoints) else (0, method.initial_state())
         state = {**method.initial_state(), **state}  # A fork's method may keep more than its parent's did.
+        if type(method).decider is Method.decider:
+            state.pop(DECISIONS, None)
         run.rewind(done)
         progress = Progress(settings.steps, settings.token_budget, run.metrics())
         with closing(Logger(run, settings, done)) as logger:
