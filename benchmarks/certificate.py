@@ -1,12 +1,14 @@
-"""Checks a calibration's promise over random splits, beside a certified threshold on the answer's probability alone.
+"""Checks a calibration's promise over random splits, beside a certified threshold on another agent's log-probs.
 
-    python benchmarks/certificate.py --workdir=RUN --input=QUESTIONS [--shifted=QUESTIONS --shifted_corpus=CORPUS]
+    python benchmarks/certificate.py --workdir=RUN --input=QUESTIONS [--rival=ANSWERS] \
+      [--shifted=QUESTIONS --shifted_corpus=CORPUS]
 
 Each split calibrates on three quarters of the questions. The bound counts as broken if the error on the other quarter
 is above it, which that quarter's own noise can also cause. The agent's drafts are sampled once, and kept in its folder.
 """
 
 import pickle
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -14,23 +16,27 @@ from absl import app, flags
 from tabulate import tabulate
 
 import boundary_jax
+from boundary_jax.data.jsonl import read_records
 from boundary_jax.data.questions import read_questions
 from boundary_jax.digests import digest
 from boundary_jax.evaluation import calibration as statistics
 from boundary_jax.evaluation.calibration import calibrate, replay, upper_bound
-from boundary_jax.evaluation.drafts import ANSWER_PROBABILITY, gives_answer
-from boundary_jax.rewards.answers import exact_match
 from boundary_jax.runs.allocator import keep_freed_memory
 from boundary_jax.runs.calibrate import explore
 
 WORKDIR = flags.DEFINE_string("workdir", None, "A run's folder.", required=True)
 INPUT = flags.DEFINE_string("input", None, "Labelled questions that it never saw.", required=True)
+RIVAL = flags.DEFINE_string("rival", None, "The file of test answers that boundary.py wrote for GRPO.")
 SHIFTED = flags.DEFINE_string("shifted", None, "Questions of another kind, to test the calibration on.")
 SHIFTED_CORPUS = flags.DEFINE_string("shifted_corpus", None, "What is searched for those.")
 SPLITS = flags.DEFINE_integer("splits", 200, "How many random splits.")
 
 ERRORS = (0.02, 0.05, 0.1, 0.2)
 COSTS = [0.4]  # The agent's own cost gets half of the chance of failure, however many others there are.
+RIVAL_SCORES = {
+    "its last thought": lambda row: row["last_logprob"],
+    "its first and last thoughts": lambda row: row["first_logprob"] + row["last_logprob"],
+}
 
 
 def drafts(source: str, overrides: dict) -> tuple[list, object]:
@@ -50,26 +56,18 @@ def ours(known: list, new: list, critic: object, seed: int) -> list[tuple[float,
     return [(p.answered / len(new), p.wrong / max(1, p.answered), p.searches) if p else (0, 0, np.nan) for p in points]
 
 
-def rival(known: list, new: list, *_: object) -> list[tuple[float, float, float]]:
-    """The same test on the answer's probability, with the whole chance of failure to itself."""
+def rival(known: list[dict], new: list[dict], score: Callable[[dict], float]) -> list[tuple[float, float, float]]:
+    """The same test on log-probs alone, with the whole chance of failure to itself."""
 
-    def columns(paths: list) -> np.ndarray:
-        rows = [
-            (d.features[ANSWER_PROBABILITY] if gives_answer(d.draft) else -1, wrong, d.draft.outcome.searches)
-            for question, (*_, d) in paths
-            for wrong in [1 - exact_match(d.draft.outcome.answer, question.golds)]
-        ]
-        return np.transpose(rows)
+    def columns(rows: list[dict]) -> np.ndarray:
+        return np.transpose([(-np.inf if r["abstained"] else score(r), 1 - r["right"], r["searches"]) for r in rows])
 
     cut, count = round(statistics.FIT_SHARE * len(known)), statistics.THRESHOLDS
     (fitted, *_), (scores, wrong, _), (new_scores, new_wrong, searches) = map(columns, (known[:cut], known[cut:], new))
-    thresholds = [0, *np.quantile(fitted[fitted >= 0], np.arange(1, count) / count)]
-    bounds = [
-        upper_bound(wrong[scores >= t].sum(), (scores >= t).sum(), statistics.FAILURE / count) for t in thresholds
-    ]
-    given = [
-        new_scores >= min((t for t, b in zip(thresholds, bounds, strict=True) if b <= e), default=2) for e in ERRORS
-    ]
+    thresholds = np.quantile(fitted[np.isfinite(fitted)], np.arange(count) / count)
+    failure = statistics.FAILURE / count
+    bounds = np.array([upper_bound(wrong[scores >= t].sum(), (scores >= t).sum(), failure) for t in thresholds])
+    given = [new_scores >= thresholds[bounds <= error].min(initial=np.inf) for error in ERRORS]
     return [(g.mean(), new_wrong[g].sum() / max(1, g.sum()), searches.mean()) for g in given]
 
 
@@ -95,10 +93,13 @@ def main(_: list[str]) -> None:
     keep_freed_memory()
     paths, critic = drafts(INPUT.value, {})
     rng, cut = np.random.default_rng(0), 3 * len(paths) // 4
-    orders = [[paths[n] for n in rng.permutation(len(paths))] for _ in range(SPLITS.value)]
-    for method in (ours,) if critic else (ours, rival):
-        results = [method(order[:cut], order[cut:], critic, seed) for seed, order in enumerate(orders)]
-        report(f"{method.__name__}: calibrated on {cut} questions, tested on {len(paths) - cut}", results)
+    shuffles = [rng.permutation(len(paths)) for _ in range(SPLITS.value)]
+    orders = [[paths[n] for n in shuffle] for shuffle in shuffles]
+    results = [ours(order[:cut], order[cut:], critic, seed) for seed, order in enumerate(orders)]
+    report(f"Calibrated on {cut} questions, tested on {len(paths) - cut}", results)
+    for name, score in RIVAL_SCORES.items() if RIVAL.value else ():
+        rows = np.array([row for _, row in read_records(RIVAL.value)])
+        report(f"The rival, by {name}", [rival(rows[n[:cut]], rows[n[cut:]], score) for n in shuffles])
     whole = calibrate(paths, critic, COSTS)
     answered = [(whole.best_point(error, None) or (0, 0, 0))[2] / whole.certified_on for error in ERRORS]
     print(f"Calibrated on all {len(paths)}, it answers", ", ".join(f"{share:.1%}" for share in answered), end="\n\n")

@@ -177,11 +177,12 @@ class TagProtocol(abc.ABC):
         return PASSAGE_FIELD.sub(lambda found: values[found[1]], self.passage_layout(bool(passage.title)))
 
     def parse(self, spans: Sequence[Span]) -> Outcome:
-        turns = [""]
+        turns, searches = [""], 0
         for span in spans:
             if span.author is Author.POLICY:
                 turns[-1] += span.text
             elif span.author in (Author.SEARCH, Author.TOOL):
+                searches += span.author is Author.SEARCH and bool(self.query_in(turns[-1]))
                 turns.append("")
         # The policy may carry on from think tags that its chat template wrote, or start afresh.
         opening = "".join(span.text for span in spans if span.author is Author.TEMPLATE)
@@ -192,7 +193,7 @@ class TagProtocol(abc.ABC):
             answer=answer,
             valid=answer is not None and well_formed,
             abstained=says_unknown(block or "") or any(_words(answer or "") == _words(a) for a in self.abstentions),
-            searches=sum(bool(self.query_in(turn)) for turn in turns[:-1]),
+            searches=searches,
         )
 
     def split(self, response: str) -> list[Span]:

@@ -80,7 +80,7 @@ def test_search_o1_passes_on_only_the_readers_summary(qwen3):
     shown = agent.env.tokenizer.decode(agent.engine.requests[1].tokens)
     assert ("The big cat is red." in shown, QUESTION.text in shown) == (True, False)
     assert ("crimson" in rollout.text, "is red" in rollout.text, "made already" in rollout.text) == (True, False, True)
-    assert (len(agent.retriever.calls), len(rollout.asides)) == (1, 1)
+    assert len(agent.retriever.calls) == len(rollout.asides) == rollout.outcome.searches == 1
 
 
 def test_dragin_scores_words_and_builds_its_query():

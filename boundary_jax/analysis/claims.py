@@ -54,7 +54,7 @@ CLAIMS = {
         *_above("grpo", "searches", "react"),
         *_below("saas", "searches", "grpo", "search_r1", "rft", "hiprag", "stepsearch"),
         Claim("saas", "accuracy", 1, "grpo", slack=3),
-        *_above("saas", "no search on memorised", "grpo"),
+        *_above("saas", "no search on memorised", "grpo", "hiprag", "stepsearch"),
         *_above("saas", "accuracy", "rft", "fixed_search_penalty", "saas_no_stages", "saas_frozen"),
         *_above("saas", "accuracy", *(f"saas method.delta={delta}" for delta in (1, 3, 4))),
     ],
@@ -62,7 +62,8 @@ CLAIMS = {
         *_below(
             "akbe", "searches", "grpo", "r1_searcher", "beta_grpo", "akbe_no_efficiency", "akbe_tool_dependent_only"
         ),
-        *_above("akbe", "accuracy", "grpo", "react", "otc_po", "akbe_offline", "akbe_dpo"),
+        *_below("akbe", "searches", "search_o1"),
+        *_above("akbe", "accuracy", "search_o1", "grpo", "react", "otc_po", "akbe_offline", "akbe_dpo"),
         *_above("akbe", "accuracy", "akbe_no_tool_dependent", "akbe_no_hallucination", "akbe method.aux_weight=1.0"),
         *(Claim(config, "searches", -1, other) for config, other in _WITH_AND_WITHOUT_AKBE),
         *(Claim(config, "accuracy", 1, other) for config, other in _WITH_AND_WITHOUT_AKBE),

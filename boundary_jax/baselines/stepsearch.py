@@ -1,6 +1,7 @@
 """StepSearch (arXiv 2505.15107) pays each search for what it adds of the gold paragraphs, less what it repeats."""
 
 import math
+import random
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from statistics import fmean
 
 from boundary_jax.errors import InputError
 from boundary_jax.rewards.answers import credit, f1, normalize
-from boundary_jax.rewards.method import Draw, Method, Scorer, State
+from boundary_jax.rewards.method import Method, Scorer, Signal, State
 from boundary_jax.trajectory import Evidence, Group, Outcome, Passage, Question, Score, Trajectory
 
 
@@ -55,10 +56,10 @@ class StepSearch(Method):
     def correctness(self, outcome: Outcome, golds: Sequence[str]) -> float:
         return -1.0 if outcome.answer is None else credit(f1, outcome, golds)
 
-    def request(self, questions: Sequence[Question], groups: Sequence[Group], state: State) -> list[Draw]:
-        if not any(question.evidence for question in questions):
+    def signal(self, groups: Sequence[Group], state: State, rng: random.Random) -> list[Signal]:
+        if not any(group.question.evidence for group in groups):
             raise InputError("stepsearch needs each question's gold paragraphs, in the field `evidence`")
-        return super().request(questions, groups, state)
+        return super().signal(groups, state, rng)
 
     def scorer(self) -> Scorer:
         return lambda pairs: [self._score(*pair) for pair in pairs]

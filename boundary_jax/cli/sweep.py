@@ -13,6 +13,7 @@ from absl import flags
 
 from boundary_jax.cli.arguments import override, parse_flags, split_overrides
 from boundary_jax.config import load_config, packaged_configs
+from boundary_jax.configs import systems
 from boundary_jax.runs.outputs import adopt, check_by_receipt, write_with_receipt
 from boundary_jax.runs.sweep import has_format_1, is_on_world, sweep
 
@@ -40,7 +41,7 @@ def run(values: flags.FlagValues, arguments: list[str]) -> None:
     from boundary_jax.analysis.claims import SENSITIVITY
     from boundary_jax.analysis.report import write_report
 
-    everything = [name for name in packaged_configs() if name not in ("joint", "counterfactual")]
+    everything = [name for name in packaged_configs() if name not in ("joint", "counterfactual", *systems.CONFIGS)]
     everything += [f"{name} {field}={value}" for name, field, others in SENSITIVITY for value in others]
     configs = {}
     for entry in filter(str.strip, values.configs or everything):

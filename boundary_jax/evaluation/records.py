@@ -171,7 +171,10 @@ def _question(row: Mapping[str, Any], where: str) -> Question:
     text, source = (row[key] if isinstance(row.get(key), str) else "" for key in ("question", "benchmark"))
     titles = row["supporting_titles"] if isinstance(row.get("supporting_titles"), list) else []
     with reading(where):
-        return Question(str(row["question_id"]), text, Fields(row, where, {}).golds(), source, tuple(map(str, titles)))
+        fields = Fields(row, where, {})
+        return Question(
+            str(row["question_id"]), text, fields.golds(), source, tuple(map(str, titles)), fields.evidence()
+        )
 
 
 def _trajectory(row: Mapping[str, Any], where: str, protocol: TagProtocol, question: Question) -> Trajectory:
