@@ -12,7 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
-from absl import app, flags
+from absl import app, flags, logging
 from tabulate import tabulate
 
 import boundary_jax
@@ -90,6 +90,7 @@ def report(title: str, results: list) -> None:
 
 
 def main(_: list[str]) -> None:
+    logging.set_verbosity(logging.WARNING)
     keep_freed_memory()
     paths, critic = drafts(INPUT.value, {})
     rng, cut = np.random.default_rng(0), 3 * len(paths) // 4

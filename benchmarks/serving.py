@@ -14,7 +14,7 @@ import time
 import aiohttp
 import numpy as np
 import psutil
-from absl import app, flags
+from absl import app, flags, logging
 
 import boundary_jax
 from boundary_jax.data.questions import read_questions
@@ -47,6 +47,7 @@ def latency(seconds: list[float]) -> str:
 
 
 def main(_: list[str]) -> None:
+    logging.set_verbosity(logging.WARNING)
     texts = [question.text for question in read_questions(INPUT.value)]
     timed, warm = texts[: QUESTIONS.value], texts[-CLIENTS.value :]
     agent = boundary_jax.load(WORKDIR.value)
