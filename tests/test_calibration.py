@@ -6,7 +6,7 @@ import shutil
 
 import numpy as np
 import pytest
-from scipy import stats
+from scipy import special, stats
 
 import boundary_jax
 from boundary_jax.cli.main import run
@@ -17,6 +17,7 @@ from boundary_jax.evaluation import calibration as statistics
 from boundary_jax.evaluation.calibration import calibrate, least_questions, upper_bound
 from boundary_jax.evaluation.citations import Citation, citations
 from boundary_jax.rewards.answers import exact_match
+from boundary_jax.rewards.critic import fit_logistic
 from boundary_jax.runs.calibrate import explore
 from boundary_jax.trajectory import Decision, Outcome, Passage, Question, Search, Trajectory
 from tests import quick, tiny
@@ -28,6 +29,12 @@ def test_the_bound_is_clopper_and_pearsons():
     assert upper_bound(0, 0, 0.05) == upper_bound(3, 3, 0.05) == 1
     assert least_questions(0.05) == 187
     assert upper_bound(0.02 * 490, 490, 0.05 / 40) <= 0.05  # These are the manual's 1,000 questions.
+
+
+def test_a_fit_corrects_an_agent_that_is_sure_and_often_wrong():
+    inputs, right = np.tile([1.0, 6.0], (200, 1)), np.arange(200) < 160
+    weights = fit_logistic(inputs, right, [1] * 200, 3.0, inputs[:, 1])
+    assert special.expit(inputs[0] @ weights + 6) == pytest.approx(0.8, abs=0.01)
 
 
 def made_up(rng, count):

@@ -109,7 +109,7 @@ def _update(
 ) -> dict[str, Any]:
     """Builds the new index in a subfolder. One write of the manifest switches to it, and only then the old one goes."""
     log.info("Updating %s, since its corpus has changed.", folder)
-    data = folder / f"{_UPDATE}{digest(digests)[:16]}"
+    data = folder / f"{_UPDATE}{digest([old, digests])[:16]}"
     begun = _read(data) if (data / _MANIFEST).exists() else {}
     built = _build(corpus, data, begun, old["kind"], e5, vectors, data_folder(folder, old))
     _save(folder, manifest := built | {"data": data.name})

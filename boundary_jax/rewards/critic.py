@@ -19,7 +19,7 @@ SIGNALS = {"preference": 1, "probability": 4, "evidence": 4, "decoding": 1}
 
 _RIDGE = 0.3
 _GAIN_RIDGE = 3.0
-_NEWTON_STEPS = 12
+_NEWTON_STEPS, _ROUNDING = 12, 1e-6
 _MAX_LOG_ODDS = 8
 
 
@@ -171,11 +171,21 @@ def fit_logistic(
 ) -> Float[np.ndarray, " features"]:
     """Minimises the weighted cross-entropy, with a ridge penalty, by Newton's method."""
     coefficients, ridge = np.zeros(inputs.shape[1]), penalty * np.eye(inputs.shape[1])
-    weighted = inputs.T * np.array(weights, float)
+    right, shares = np.array(targets, float), np.array(weights, float)
+    weighted = inputs.T * shares
+
+    def loss(candidate: np.ndarray) -> float:
+        logits = inputs @ candidate + offsets
+        return shares @ (np.logaddexp(0, logits) - right * logits) + penalty * candidate @ candidate / 2
+
     for _ in range(_NEWTON_STEPS):
         fitted = sigmoid(inputs @ coefficients + offsets)
-        gradient = weighted @ (fitted - np.array(targets, float)) + ridge @ coefficients
-        coefficients -= np.linalg.solve((weighted * fitted * (1 - fitted)) @ inputs + ridge, gradient)
+        gradient = weighted @ (fitted - right) + ridge @ coefficients
+        step = np.linalg.solve((weighted * fitted * (1 - fitted)) @ inputs + ridge, gradient)
+        # From confident mistakes a whole step overshoots, and the fit would then diverge.
+        while loss(coefficients - step) > loss(coefficients) + _ROUNDING:
+            step /= 2
+        coefficients -= step
     return coefficients
 
 
