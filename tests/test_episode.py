@@ -187,7 +187,7 @@ def test_pitfall_27_an_overlong_result_stays_well_formed_and_is_counted(qwen3, p
     agent = scripted(env, [SEARCH, ANSWER])
     agent.retriever.passages = [Passage("A", "lång " * 500), Passage("B", "short"), Passage("C", "猫" * 900)]
     trajectory = play(agent)
-    result, tag = trajectory.spans[1], env.protocol.result_tag
+    result, tag = trajectory.spans[1], {"boxed": "result", "plain": "information"}[protocol]
     assert env.max_result_tokens - 15 < len(result.tokens) <= env.max_result_tokens
     assert result.text.strip().startswith(f"<{tag}>\n[1] A: lång")
     assert "\n[2] B: short\n[3] C: 猫" in result.text

@@ -53,6 +53,7 @@ def test_metrics_worked_by_hand():
         "reliability": 4 / 5 * 2 / 4 + 1 / 5 * 2 / 5, "tool_calls": 8 / 5, "tool_productivity": 2 / 8,
         "no_search_share": 1 / 5, "well_formed": 1, "reward": 0, "response_tokens": 10,
         "official/em": 2 / 5, "official/f1": (2 + 2 / 3) / 5,
+        "answered": 4 / 5, "no_answer_rate": 0, "error_rate": 2 / 4,
         "proxy/question_over_search": 1 / 2, "proxy/step_over_search": 4 / 8, "proxy/redundant_search": 2 / 8,
     }  # fmt: skip
     assert point_values(worked()) == pytest.approx(expected)

@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from boundary_jax.config import make_method, packaged_configs
+from boundary_jax.configs import systems
 from boundary_jax.protocol import PROTOCOLS
 from boundary_jax.rewards.advantages import standardize
 from boundary_jax.rewards.akbe import Akbe
@@ -45,7 +46,7 @@ def test_any_text_splits_without_loss_and_parses(protocol, text):
 def test_no_passage_changes_what_a_well_formed_rollout_amounts_to(protocol, searches, answer):
     spans = []
     for query, passage in searches:
-        spans.append(Span(Author.POLICY, f"<think>so</think><search>{query}</search>"))
+        spans.append(Span(Author.POLICY, f"<think>so</think>{protocol.write_search(query)}"))
         spans.append(Span(Author.SEARCH, "".join(protocol.result_parts([Passage("", passage)]))))
     outcome = protocol.parse([*spans, Span(Author.POLICY, f"<think>so</think>{protocol.write_answer(answer)}")])
     assert replace(outcome, answer=outcome.answer.strip()) == Outcome(answer.strip(), True, False, len(searches))
@@ -93,7 +94,9 @@ def play(method, seed, steps=4, stage=1):
         state = method.observe(method.remember(state, groups), step, score=0.5)
 
 
-METHODS = [kind() for kind in dict.fromkeys(type(make_method(get())) for get in packaged_configs().values())]
+# Whole systems read turns, passages and entropies, which these rollouts lack. test_systems.py has their rules.
+CONFIGS = [get() for name, get in packaged_configs().items() if name not in systems.CONFIGS]
+METHODS = [kind() for kind in dict.fromkeys(type(make_method(config)) for config in CONFIGS)]
 seeds, stages = st.integers(0, 2**32), st.sampled_from([1, 2])
 
 

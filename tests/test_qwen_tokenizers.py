@@ -135,7 +135,7 @@ def test_a_rollout_of_function_calls_is_the_chat_templates_conversation(qwen):
     calls = [("search", {"query": '大猫 "cat"'}, "[1] Cats: The big cat is red."), ("add", {"a": 2, "b": 3}, "5")]
     answer = f"{thought}It is {protocol.write_answer('red')}"
     turns = [*(f"{thought}Let me see.\n{write_function_call(*call[:2])}" for call in calls), answer]
-    rollout = play(scripted(env, [tuple(chat.encode(turn)) for turn in turns]))
+    rollout = play(agent := scripted(env, [tuple(chat.encode(turn)) for turn in turns]))
     assert (rollout.outcome.valid, rollout.outcome.searches) == (True, 1)
 
     messages = chat_messages(TEMPLATES["tools"].replace("{question}", QUESTION.text))
@@ -143,6 +143,8 @@ def test_a_rollout_of_function_calls_is_the_chat_templates_conversation(qwen):
         function = {"type": "function", "function": {"name": tool, "arguments": arguments}}
         messages.append({"role": "assistant", "content": f"{thought}Let me see.", "tool_calls": [function]})
         messages.append({"role": "tool", "content": result})
-    messages.append({"role": "assistant", "content": answer})
-    rendered = chat.apply_chat_template(messages, tools=json.loads(env._functions))["input_ids"]
-    assert [*rollout.prompt, *rollout.response, IM_END, *chat.encode("\n")] == rendered
+    render = functools.partial(chat.apply_chat_template, tools=json.loads(env._functions))
+    assert list(agent.engine.requests[-1].tokens) == render(messages, add_generation_prompt=True)["input_ids"]
+    if name != "instruct-2507-other-revision":  # It gives a finished last turn an empty think block.
+        rendered = render([*messages, {"role": "assistant", "content": answer}])["input_ids"]
+        assert [*rollout.prompt, *rollout.response, IM_END, *chat.encode("\n")] == rendered

@@ -272,6 +272,7 @@ def test_tensorflow_datasets_prepares_and_reads_without_tensorflow(tmp_path):
             "golds": ["Zoë", "Zoe"],
             "source": "tiny_trivia",
             "supporting_titles": ["T"],
+            "evidence": [],
         }
     ]
     prepared = tmp_path / "tfds/tiny_trivia/1.0.0"

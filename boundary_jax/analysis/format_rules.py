@@ -3,13 +3,15 @@
 import re
 from collections.abc import Iterator, Sequence
 
+from boundary_jax.protocol import PROTOCOLS
+
 Spans = Sequence[tuple[str, str]]  # Each span is its author and its text.
 
 _TAG = re.compile(r"(</?(?:think|search|answer)>)")
 
 
 def broken_rules(protocol: str, spans: Spans, prediction: str | None) -> list[str]:
-    """The result has a sentence for each broken rule, and is empty just if the parser finds the rollout valid."""
+    """The result has a sentence for each broken rule, apart from those about a method's own tools."""
     turns = [""]
     for author, text in spans:
         if author == "policy":
@@ -20,8 +22,6 @@ def broken_rules(protocol: str, spans: Spans, prediction: str | None) -> list[st
     # The policy may carry on from think tags that its chat template wrote, or start afresh.
     openings = ("", "".join(text for author, text in spans if author == "template"))
     broken = min((list(check([opening + turns[0], *turns[1:]])) for opening in openings), key=len)
-    if prediction is not None and not broken and "tool" in dict(spans):
-        return ["One of its calls is malformed, or got no result."]
     if broken or prediction is not None:
         return broken
     return [r"Its answer block has no complete \boxed{}."]
@@ -41,6 +41,9 @@ def _boxed_rules(turns: Sequence[str]) -> Iterator[str]:
 
 def _function_rules(turns: Sequence[str]) -> Iterator[str]:
     yield from _answer_rules("".join(turns))
+    for number, turn in enumerate(turns[:-1], start=1):
+        if not ((call := PROTOCOLS["tools"].call_in(turn)) and call.tool):
+            yield f"Turn {number} has no call in valid JSON."
     if "<tool_call>" in turns[-1]:
         yield "Its last turn has a <tool_call>, which got no result."
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import NamedTuple
 
+from boundary_jax.errors import InputError
 from boundary_jax.evaluation.judge import Judge, prompt
 from boundary_jax.protocol import first_block
 from boundary_jax.rewards.answers import cover_match, credit, holds_answer
@@ -32,6 +33,11 @@ class Hiprag(Method):
     bonus: float = 0.4
     judge_url: str | None = None  # With no judge, a search is bad if its passages hold the policy's own answer.
     judge_model: str | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if bool(self.judge_url) != bool(self.judge_model):
+            raise InputError("a judge needs both method.judge_url and method.judge_model")
 
     def correctness(self, outcome: Outcome, golds: Sequence[str]) -> float:
         return (1 - self.format_weight) * credit(cover_match, outcome, golds) + self.format_weight * outcome.valid

@@ -14,6 +14,7 @@ Row = Mapping[str, Any]
 Square = tuple[str, int, tuple[str, ...]]  # It holds a rollout's outcome, its searches and its bonuses' names.
 
 _COPIED = ("frozen", "prediction", "tool_calls", "ending", "reward", "advantage", "parts", "target")
+_OF_TOOLS = "It called a tool that does not exist, or its last call got no result."
 _QUERY = re.compile(r".*<search>(.*?)</search>", re.DOTALL)
 
 
@@ -48,7 +49,7 @@ def describe(row: Row, protocol: str, texts: dict[str, int]) -> dict[str, Any]:
         "variant": row.get("variant", variant_name(row["search_enabled"])),
         "greedy": row.get("greedy", False),
         "outcome": outcome_of(row),
-        "broken": [] if row["valid"] else broken_rules(protocol, spans, row["prediction"]),
+        "broken": [] if row["valid"] else broken_rules(protocol, spans, row["prediction"]) or [_OF_TOOLS],
         "spans": [[author.replace("tool", "search"), texts.setdefault(text, len(texts))] for author, text in turns],
         "decisions": _decisions(row, turns),
     }
