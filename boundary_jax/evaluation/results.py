@@ -52,7 +52,7 @@ def row_counts(row: Row) -> dict[str, float]:
         known = exact_match(row["own_answer"], golds)
         echoed = sum(holds_answer(shown([search]), search.get("own_answer")) for search in searches)
         counts |= {"known": known, "known_and_searched": known * bool(searches)}
-        counts |= {"known_queries": echoed} if "measured" not in row else {}  # `score` cannot ask the queries.
+        counts |= {"known_queries": echoed} if row.get("queries_asked", True) else {}
     return counts | (_judged_counts(row, counts) if "verdicts" in row else {})
 
 
@@ -182,7 +182,7 @@ class Result:
 
 def scored_result(rows: Sequence[Row]) -> Result:
     """Returns the rows that `score` wrote as a result. Rollouts without search count only if there are no others."""
-    measured = [{**row, **row["measured"], "input": "rollouts"} for row in rows]
+    measured = [{**row, **row["measured"], "input": "rollouts", "queries_asked": False} for row in rows]
     return Result({}, [row for row in measured if row["search_enabled"]] or measured)
 
 
