@@ -216,6 +216,7 @@ def test_a_sweep_reuses_a_run_only_while_nothing_has_changed(home, monkeypatch):
     config.update({section: saved[section] for section in ("rollout", "mesh", "model")})
     changes = {"steps": 0, "warm_start.demonstrations": 0, "model.name": model, "retrieval.corpus": corpus}
     changes |= {"data.train": quick.SOURCE / "questions.jsonl", "data.eval": home / "validation.jsonl"}
+    changes["world.seed"] = 0
     tiny.write_jsonl(home / "validation.jsonl", [{"question": "what colour", "answer": "red"}])
 
     def tested():
@@ -265,7 +266,8 @@ def get_config""",
     saved = home / "run/rollouts/train-000001.jsonl"
     assert run(["score", "--config=mine.py", *flags, f"--input={saved}", "--output=scored.jsonl"]) == 0
     assert any(row["tool_calls"] for row in tiny.read_jsonl(saved))
-    assert tiny.read_jsonl(home / "scored.jsonl") == tiny.read_jsonl(saved)
+    for old, new in zip(tiny.read_jsonl(saved), tiny.read_jsonl(home / "scored.jsonl"), strict=True):
+        assert old | {"measured": new["measured"]} == new
 
 
 def test_score_reads_the_searches_of_another_frameworks_text(home):

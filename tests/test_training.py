@@ -180,7 +180,8 @@ def test_each_method_trains_from_the_same_cached_start_and_rescores_identically(
         == 0
     )
     for old, new in zip(tiny.read_jsonl(saved), tiny.read_jsonl(output), strict=True):
-        assert old | {"target": None} == new | {"target": None}  # Ties among targets are drawn at random.
+        ignored = {"target": None, "measured": None}  # Ties among targets are drawn at random.
+        assert old | ignored == new | ignored
 
 
 def test_rl_follows_a_method_from_the_users_own_file(project, tmp_path, monkeypatch):
@@ -267,7 +268,7 @@ def test_export_and_eval(project, unbroken, tmp_path, lora_rank):
     policy = run_policy(RunFolder(workdir), saved_settings(RunFolder(workdir)).model)
     assert_matches_transformers(policy.spec, policy.weights, exported)
     agent = json.loads((exported / "agent.json").read_text())
-    assert (agent["step"], agent["prompt"]["search"]) == (2, "Search if needed. Box the answer.\n---\n{question}")
+    assert (agent["step"], agent["prompt"]["search"]) == (2, "Search if needed. Box the answer.\n---\n{question}\n")
     assert (exported / "model.safetensors").read_bytes() != (workdir / "start/model.safetensors").read_bytes()
 
     def results(*flags):

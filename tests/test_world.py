@@ -28,7 +28,7 @@ def world():
 def test_a_seed_gives_the_same_world_in_every_release():
     files = sorted(world_data(0).iterdir())
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
-    assert (VERSION, digest[:16]) == (1, "2a6d2bc475dafb89")
+    assert (VERSION, digest[:16]) == (2, "f31ad133a6cb3c93")
     assert generate(1).passages != generate(0).passages
 
 

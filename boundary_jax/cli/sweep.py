@@ -49,7 +49,9 @@ def run(values: flags.FlagValues, arguments: list[str]) -> None:
         name, is_named, source = first.rpartition("=")
         if (name := name if is_named else " ".join(entry.split())) in configs:
             raise flags.Error(f"--configs has {name!r} twice")
-        configs[name] = load_config(source if ":" in source else f"{source}:world")
+        configs[name] = load_config(source := source if ":" in source else f"{source}:world")
+        if source.endswith(":world"):
+            configs[name].world.seed = 0  # A user's own `world` variant may leave it to the sweep.
         override(configs[name], [*shared, *(f"--config.{change}" for change in changes)])
     if len(on_world := set(map(is_on_world, configs.values()))) != 1:
         raise flags.Error("--configs must be all on generated worlds or all on real data, so that they can be compared")
