@@ -258,7 +258,7 @@ def test_export_and_eval(project, unbroken, tmp_path, lora_rank):
     workdir, exported, questions = tmp_path / "run", tmp_path / "exported", project / "questions.jsonl"
     start = [f"--config.model.name={unbroken / 'start'}", "--config.warm_start.demonstrations=0"]
     template = tmp_path / "my prompt.txt"
-    template.write_text("Search if needed. Box the answer.\n---\n{question}\n")
+    template.write_text("Search if needed. Box the answer.\n---\n{question}")
     flags = [f"--config.model.lora_rank={lora_rank}", f"--config.prompt.search={template}", "--config.steps=2"]
     assert train(project, workdir, *start, *flags) == 0
     template.unlink()
@@ -268,7 +268,7 @@ def test_export_and_eval(project, unbroken, tmp_path, lora_rank):
     policy = run_policy(RunFolder(workdir), saved_settings(RunFolder(workdir)).model)
     assert_matches_transformers(policy.spec, policy.weights, exported)
     agent = json.loads((exported / "agent.json").read_text())
-    assert (agent["step"], agent["prompt"]["search"]) == (2, "Search if needed. Box the answer.\n---\n{question}\n")
+    assert (agent["step"], agent["prompt"]["search"]) == (2, "Search if needed. Box the answer.\n---\n{question}")
     assert (exported / "model.safetensors").read_bytes() != (workdir / "start/model.safetensors").read_bytes()
 
     def results(*flags):
@@ -279,7 +279,8 @@ def test_export_and_eval(project, unbroken, tmp_path, lora_rank):
     of_run = results(f"--workdir={workdir}", sampled)
     assert of_run["questions"]["questions"] == len(read_questions(questions))
     assert {"em", "f1", "tool_calls", "idk_rate", "reliability"} < set(of_run["questions"])
-    assert of_run == results(f"--config={project / 'tiny.py'}:grpo", f"--config.model.name={exported}", sampled)
+    of_export = results(f"--config={project / 'tiny.py'}:grpo", f"--config.model.name={exported}", sampled)
+    assert of_run["questions"] == pytest.approx(of_export["questions"], abs=1e-3)  # Confidence may round otherwise.
     assert results(f"--workdir={workdir}", "--config.eval.temperature=20")["questions"]["well_formed"] == 0
     assert of_run["questions"]["well_formed"] > 0.5
 

@@ -53,18 +53,19 @@ def fault_of(candidate: Candidate) -> str | None:
 
 
 class Duplicates:
-    """A question repeats another if it has the same words, or the same answer and mostly the same words."""
+    """A question repeats another if it has the same wording, or the same answer and mostly the same words."""
 
     def __init__(self) -> None:
-        self._wordings: set[frozenset[str]] = set()
+        self._wordings: set[str] = set()
         self._by_answer: dict[str, list[frozenset[str]]] = {}
 
     def repeats(self, candidate: Candidate) -> bool:
         """It also remembers a question that is new."""
-        words = frozenset(normalize(candidate.question).split()) - STOP_WORDS
+        wording = normalize(candidate.question)
+        words = frozenset(wording.split()) - STOP_WORDS
         alike = self._by_answer.setdefault(normalize(candidate.answer), [])
-        if words in self._wordings or any(len(words & other) >= _ALIKE * len(words | other) for other in alike):
+        if wording in self._wordings or any(len(words & other) >= _ALIKE * len(words | other) for other in alike):
             return True
-        self._wordings.add(words)
+        self._wordings.add(wording)
         alike.append(words)
         return False
