@@ -51,7 +51,7 @@ def test_a_scorer_gets_a_whole_batch_with_its_questions_in_training_and_evaluati
     batch = batches(agent, method, QUESTIONS).sample(1, {"stage": 1})
     _, signals = Evaluator(agent, method, seed=0).evaluate(QUESTIONS)
     assert calls == [{QUESTION.id: 3, "hard": 3}, {QUESTION.id: 1, "hard": 1}]
-    assert (batch.signals[1].rewards, signals[1].rewards) == ([4, 4, 4], [4])
+    assert (batch.signals[1].rewards, signals[1].rewards) == ([4.5, 4.5, 4.5], [4])  # Validation has no step rewards.
     assert next(rollout_records(batch.groups, batch.signals))["turn_scores"] == (0.5,)
     assert Grpo().scores(batch.groups[1]) == [0, 0, 0]  # Another method does not take these scores for its own.
 
