@@ -22,7 +22,7 @@ from boundary_jax.retrieval.bm25 import Bm25
 from boundary_jax.retrieval.index_folder import build_index, open_folder
 from boundary_jax.retrieval.retriever import MAX_QUERY_CHARACTERS, CachedRetriever, Hit
 from boundary_jax.retrieval.sources import fingerprint, open_retriever
-from boundary_jax.retrieval.store import PassageStore, passages_digest, write_store
+from boundary_jax.retrieval.store import PassageStore, passages_digests, write_store
 from boundary_jax.retrieval.words import words as segmented
 from boundary_jax.trajectory import Passage
 
@@ -54,10 +54,10 @@ def opened(cache, **given):
 
 def test_the_store_returns_what_was_written(tmp_path):
     passages = [CATS, Passage("猫\n🙂", ""), Passage("", "a\0b"), OWLS]
-    assert write_store(iter(passages), tmp_path) == passages_digest(passages)
+    assert write_store(iter(passages), tmp_path) == passages_digests(passages)
     store = PassageStore(tmp_path)
     assert (list(store), store[-1], store[1:3], store[np.int64(0)]) == (passages, OWLS, passages[1:3], CATS)
-    assert passages_digest([Passage("ab", "c")]) != passages_digest([Passage("a", "bc")])
+    assert passages_digests([Passage("ab", "c")]) != passages_digests([Passage("a", "bc")])
 
 
 def assert_scores_of_bm25s(passages, queries):
@@ -122,7 +122,7 @@ def test_a_folder_of_format_1_opens(tmp_path):
     index = open_folder(tmp_path)
     assert index.rank(["hooting cats purrs"], 3) == [[Hit(0, 0.5), Hit(1, 0.375)]]
     assert list(index.passages) == [Passage("Cats", "They purr."), Passage("", "Hoot.")]
-    assert passages_digest(index.passages) == digest
+    assert passages_digests(index.passages) == digest
 
 
 FORMAT_1 = Path(__file__).parent / "format_1_index"  # Release 0.1.0 built it, and gave the hits in hits.json.
