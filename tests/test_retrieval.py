@@ -122,7 +122,7 @@ def test_a_folder_of_format_1_opens(tmp_path):
     index = open_folder(tmp_path)
     assert index.rank(["hooting cats purrs"], 3) == [[Hit(0, 0.5), Hit(1, 0.375)]]
     assert list(index.passages) == [Passage("Cats", "They purr."), Passage("", "Hoot.")]
-    assert passages_digests(index.passages) == digest
+    assert passages_digests(index.passages).sha256 == digest
 
 
 FORMAT_1 = Path(__file__).parent / "format_1_index"  # Release 0.1.0 built it, and gave the hits in hits.json.
@@ -227,7 +227,7 @@ def test_a_damaged_or_newer_folder_is_refused(corpus, tmp_path):
     os.truncate(folder / "postings.rows", 4)
     with pytest.raises(InputError, match=r"postings\.rows is missing or damaged"):
         open_folder(folder)
-    for text, message in [('{"format_version": 3}', "newer boundary_jax"), ("[", "damaged")]:
+    for text, message in [('{"format_version": 4}', "newer boundary_jax"), ("[", "damaged")]:
         (folder / "index.json").write_text(text)
         with pytest.raises(InputError, match=message):
             open_folder(folder)
