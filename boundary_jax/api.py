@@ -16,7 +16,6 @@ from boundary_jax.errors import InputError
 from boundary_jax.evaluation.calibration import SEARCH_COSTS, Calibration
 from boundary_jax.evaluation.citations import Citation, citations
 from boundary_jax.evaluation.dials import Dials, check_dials
-from boundary_jax.evaluation.drafts import gives_answer
 from boundary_jax.retrieval.client import RetriedTool
 from boundary_jax.retrieval.retriever import CachedRetriever, Retriever
 from boundary_jax.rollout.agent import Agent
@@ -42,7 +41,7 @@ class Answer:
 
     @classmethod
     def of(cls, question: str, rollout: Trajectory) -> Answer:
-        text = (rollout.outcome.answer or "").strip() if gives_answer(rollout) else None
+        text = (rollout.outcome.answer or "").strip() if rollout.outcome.answered else None
         return cls(question, text, rollout.outcome.abstained, rollout.searches, rollout)
 
     @property

@@ -107,6 +107,11 @@ class Outcome:
     abstained: bool
     searches: int  # This counts the tool calls that were executed and not empty.
 
+    @property
+    def answered(self) -> bool:
+        """Returns whether there is an answer that is neither blank nor an abstention."""
+        return not self.abstained and bool((self.answer or "").strip())
+
 
 @dataclass(frozen=True)
 class Score:

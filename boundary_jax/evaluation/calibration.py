@@ -63,9 +63,9 @@ def goes_on(decision: Decision, threshold: float) -> bool:
 
 
 def is_given(decision: Decision, threshold: float) -> bool:
-    outcome = decision.draft.outcome
-    has_answer = decision.action is Action.ANSWER and not outcome.abstained and (outcome.answer or "").strip()
-    return bool(has_answer) and (decision.confidence or 0) >= threshold
+    return (
+        decision.action is Action.ANSWER and decision.draft.outcome.answered and (decision.confidence or 0) >= threshold
+    )
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any
 
 from boundary_jax.errors import InputError
 from boundary_jax.evaluation.calibration import Calibration, Cost, goes_on, is_given
-from boundary_jax.evaluation.drafts import ANSWER_PROBABILITY, from_memory, gives_answer, has_critic, own_rollout
+from boundary_jax.evaluation.drafts import ANSWER_PROBABILITY, from_memory, has_critic, own_rollout
 from boundary_jax.rewards.counterfactual import CriticDecider
 from boundary_jax.rollout.agent import Agent
 from boundary_jax.rollout.deciding import play_deciding
@@ -107,7 +107,7 @@ class Dials:
         else:
             rollout = yield from self._play_drafts(decider, episode, recalls_first)
         *earlier, last = rollout.decisions
-        if not gives_answer(rollout) or is_given(last, decider.threshold):
+        if not rollout.outcome.answered or is_given(last, decider.threshold):
             return rollout
         outcome = replace(rollout.outcome, answer=episode.env.protocol.abstention, abstained=True)
         return replace(rollout, outcome=outcome, decisions=(*earlier, replace(last, action=Action.ABSTAIN)))
@@ -127,6 +127,8 @@ class Dials:
             return (yield from play(episode, self._agent.decider, None))
         decision = yield from own_rollout(self._agent, episode)
         rollout = decision.draft
-        if rollout.decisions or not (gives_answer(rollout) and any(span.logprobs for span in rollout.turns[-1].spans)):
+        if rollout.decisions or not (
+            rollout.outcome.answered and any(span.logprobs for span in rollout.turns[-1].spans)
+        ):
             return rollout
         return replace(rollout, decisions=(replace(decision, confidence=decision.features[ANSWER_PROBABILITY]),))

@@ -23,10 +23,6 @@ def has_critic(agent: Agent) -> bool:
     return isinstance(agent.decider, CriticDecider) and agent.player is None
 
 
-def gives_answer(rollout: Trajectory) -> bool:
-    return not rollout.outcome.abstained and bool((rollout.outcome.answer or "").strip())
-
-
 def from_memory(episode: Episode) -> Coroutine[Decision]:
     rollout = yield from replace(episode, task=replace(episode.task, variant=NO_SEARCH)).play()
     return Decision((), rollout, may_search=True, features=_features(episode, rollout))

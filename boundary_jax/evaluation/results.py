@@ -42,8 +42,7 @@ def row_counts(row: Row) -> dict[str, float]:
     counts["official/em"] = unhedged_credit(official.exact_match, outcome, golds)
     counts["official/f1"] = unhedged_credit(official.f1, outcome, golds)
     counts["redundant"] = sum(_enough(row, searches[:number]) for number in range(1, len(searches)))
-    answered = not outcome.abstained and bool((outcome.answer or "").strip())
-    counts |= {"answered": answered, "no_answer_rate": not (answered or outcome.abstained)}
+    counts |= {"answered": outcome.answered, "no_answer_rate": not (outcome.answered or outcome.abstained)}
     if draft := draft_of(row):
         counts |= {"estimated": 1, f"gap {min(int(draft[0] * BINS), BINS - 1)}": draft[1] - draft[0]}
     if "seen" in row:
