@@ -195,8 +195,8 @@ def print_scores(tests: dict[str, dict[int, pd.DataFrame]]) -> None:
 
     rows = []
     for ours, other in itertools.product((OURS, OURS_OFF), tests):
-        if ours in tests and other not in (OURS, OURS_OFF) and (ours == OURS or other == GRPO):
-            shared = sorted(tests[ours].keys() & tests[other].keys())
+        shared = sorted(tests.get(ours, {}).keys() & tests[other].keys())
+        if shared and other not in (OURS, OURS_OFF) and (ours == OURS or other == GRPO):
             a, b = (metrics([tests[name][seed] for seed in shared], RESAMPLES) for name in (ours, other))
             gaps = {metric: cell(a[metric] - b[metric], sign="+") for metric in ("accuracy", "reliability")}
             fewer = cell(100 * (1 - a["searches"] / np.maximum(b["searches"], 1e-9)))

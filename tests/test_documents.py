@@ -21,7 +21,7 @@ from boundary_jax.data import documents
 from boundary_jax.data.corpus import read_passages
 from boundary_jax.data.questions import read_questions
 from boundary_jax.drafting.checks import Candidate, fault_of, read_reply
-from boundary_jax.drafting.drafter import READER
+from boundary_jax.drafting.briefs import READER
 from boundary_jax.drafting.writers import local_writer
 from boundary_jax.errors import InputError
 from boundary_jax.retrieval import index_folder
@@ -181,6 +181,8 @@ def test_the_checks_that_need_no_model():
         "Question: Where does the Arctic tern winter?\nAnswer: Peru": "not grounded",
         "Question: Does the Arctic tern winter far away?\nAnswer: Yes": "no short answer",
         "Question: Which part of Antarctica is Antarctica?\nAnswer: Antarctica": "leaks the answer",
+        "Question: Which long coast is the tern near?\nAnswer: long southern coast": "leaks the answer",
+        "Question: Where does the Arctic tern winter, and why?\nAnswer: Antarctica": "asks two things",
         "Question: Where does the bird in the passage winter?\nAnswer: Antarctica": "does not stand on its own",
     }
     assert {reply: fault_of(read_reply(reply, (passage,))) for reply in faults} == faults
@@ -202,8 +204,8 @@ def village(path):
 
 
 def writer(body):
-    material = json.loads(body["messages"][1]["content"])
-    assert "poem" not in body["messages"][0]["content"]
+    material = json.loads(body["messages"][-1]["content"])
+    assert not any("write a poem" in message["content"].lower() for message in body["messages"][:-1])
     if "passages" in material:
         name = material["question"].rstrip("?").split()[-1]
         facts = re.findall(r" is (\w+)", " ".join(material["passages"]))
@@ -231,7 +233,7 @@ def test_drafted_questions_are_split_by_document_and_the_command_resumes(tmp_pat
 
     report = json.loads((output / "report.json").read_text())
     assert report["written"] == sum(report["removed"].values()) + sum(report["kept"].values())
-    assert {"unreadable reply", "not recovered by a reader", "held out, yet another passage may answer it"} <= set(
+    assert {"no question written", "not recovered by a reader", "held out, yet another passage may answer it"} <= set(
         report["removed"]
     )
     searched, splits = {passage.source for passage in read_passages(output / "corpus.jsonl")}, {}

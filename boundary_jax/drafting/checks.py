@@ -17,6 +17,7 @@ _LEANING = re.compile(
     r"|this|these|he|she|they)\b",
     re.IGNORECASE,
 )
+_SECOND_QUESTION = re.compile(r"\band (?:what|which|who|why|how|when|where)\b", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -41,9 +42,14 @@ def fault_of(candidate: Candidate) -> str | None:
     answer, first = normalize(candidate.answer), candidate.first_hop
     if not 0 < len(answer.split()) <= _ANSWER_WORDS or answer in ("yes", "no"):
         return "no short answer"
+    if _SECOND_QUESTION.search(candidate.question):
+        return "asks two things"
     if not holds_answer(candidate.evidence[-1].text, candidate.answer):
         return "not grounded"
-    if holds_answer(candidate.question, candidate.answer) or (first and holds_answer(candidate.question, first.answer)):
+    # An answer that is mostly the question's own words says nothing new.
+    telling = set(answer.split()) - STOP_WORDS
+    is_echo = 2 * len(telling.intersection(normalize(candidate.question).split())) > len(telling)
+    if is_echo or any(holds_answer(candidate.question, each.answer) for each in (candidate, first) if each):
         return "leaks the answer"
     if _LEANING.search(candidate.question) or len(normalize(candidate.question).split()) not in _QUESTION_WORDS:
         return "does not stand on its own"

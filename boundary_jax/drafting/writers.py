@@ -1,16 +1,15 @@
-"""A writer follows one instruction on many pieces of material. Its replies are saved, so a rerun asks nothing twice."""
+"""A writer follows one brief on many pieces of material. Its replies are saved, so a rerun asks nothing twice."""
 
-import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from boundary_jax import schema
 from boundary_jax.chat import ChatEndpoint, Messages, cached_replies
+from boundary_jax.drafting.briefs import Brief, Material
 from boundary_jax.engines.engine import Failure, Finish, Request
 from boundary_jax.engines.jax_engine import JaxEngine
 from boundary_jax.model.huggingface import find_model
 from boundary_jax.model.tokenizer import Tokenizer
-from boundary_jax.prompts import QUESTION
 from boundary_jax.runs import identity
 from boundary_jax.runs.assembly import keep_compiled_programs
 from boundary_jax.runs.policy import untrained_policy
@@ -19,24 +18,13 @@ KEY_VARIABLE = "WRITER_API_KEY"
 _REMOTE_TOKENS = 2048  # A model may reason before it replies.
 _CONTEXT, _LOCAL_TOKENS, _CONCURRENCY = 2048, 80, 16
 
-type Writer = Callable[[str, Sequence[Mapping[str, object]]], list[str]]
-
-
-def _chats(instruction: str, materials: Sequence[Mapping[str, object]]) -> list[Messages]:
-    """A document's text goes only into the user's message, quoted as JSON, so it cannot pass for an instruction."""
-    return [
-        [
-            {"role": "system", "content": instruction},
-            {"role": "user", "content": json.dumps(material, ensure_ascii=False)},
-        ]
-        for material in materials
-    ]
+type Writer = Callable[[Brief, Sequence[Material]], list[str]]
 
 
 def remote_writer(url: str, model: str, saved: Path) -> Writer:
     endpoint = ChatEndpoint("writer", url, KEY_VARIABLE)
     settings = {"model": model, "temperature": 0, "max_tokens": _REMOTE_TOKENS}
-    return lambda instruction, materials: endpoint.replies(_chats(instruction, materials), settings, saved)
+    return lambda brief, materials: endpoint.replies(list(map(brief.chat, materials)), settings, saved)
 
 
 def local_writer(name: str, saved: Path) -> Writer:
@@ -49,10 +37,10 @@ def local_writer(name: str, saved: Path) -> Writer:
         waiting, running = list(enumerate(chats))[::-1], 0
         while waiting or running:
             while waiting and running < _CONCURRENCY:
-                number, (system, user) = waiting.pop()
-                tokens = tokenizer.encode_prompt(f"{system['content']}\n---\n{QUESTION}", user["content"])
+                number, chat = waiting.pop()
+                tokens = tokenizer.encode_chat(chat[:-1], chat[-1]["content"])
                 if len(tokens) + _LOCAL_TOKENS > _CONTEXT:
-                    save(chats[number], "")  # It then counts as an unreadable reply.
+                    save(chats[number], "")  # The passage then gives no question.
                 else:
                     engine.submit([Request(number, tokens, _LOCAL_TOKENS, (), (number,))])
                     running += 1
@@ -65,6 +53,6 @@ def local_writer(name: str, saved: Path) -> Writer:
                     tokenizer.decode(reply.tokens[: -1 if reply.finish is Finish.END_OF_TURN else None]),
                 )
 
-    return lambda instruction, materials: cached_replies(
-        _chats(instruction, materials), lambda chat: [weights, chat], ask, saved
+    return lambda brief, materials: cached_replies(
+        list(map(brief.chat, materials)), lambda chat: [weights, chat], ask, saved
     )

@@ -68,6 +68,11 @@ class Tokenizer:
         before, after = self._render(template, tools)
         return self.encode_around(before, question, after)
 
+    def encode_chat(self, earlier: Sequence[Mapping[str, object]], untrusted: str) -> Tokens:
+        """Encodes trusted messages, and then one from the user."""
+        before, _, after = self._apply([*earlier, {"role": "user", "content": QUESTION}]).partition(QUESTION)
+        return self.encode_around(before, untrusted, after)
+
     def encode_reply(self, before: str, untrusted: str, after: str) -> Tokens:
         """Encodes what the environment inserts between two turns of tags."""
         return self.encode_around(before, untrusted, after)
