@@ -20,8 +20,8 @@ from boundary_jax.cli.main import run
 from boundary_jax.data import documents
 from boundary_jax.data.corpus import read_passages
 from boundary_jax.data.questions import read_questions
-from boundary_jax.drafting.checks import Candidate, fault_of, read_reply
 from boundary_jax.drafting.briefs import READER
+from boundary_jax.drafting.checks import Candidate, fault_of, read_reply
 from boundary_jax.drafting.writers import local_writer
 from boundary_jax.errors import InputError
 from boundary_jax.retrieval import index_folder
