@@ -21,6 +21,5 @@ if [ ! -f "$venv/installed" ]; then
 fi
 cuda=$(echo "$venv"/lib/python*/site-packages/nvidia/cu13)
 export PATH=$cuda/bin:$PATH JAX_PLATFORMS=cpu JAX_SKIP_CUDA_CONSTRAINTS_CHECK=1
-# Triton's matmuls are tuned on a device, so here every matmul goes to cuBLAS.
-export XLA_FLAGS="${XLA_FLAGS:-} --xla_gpu_cuda_data_dir=$cuda --xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false"
+export XLA_FLAGS="${XLA_FLAGS:-} --xla_gpu_cuda_data_dir=$cuda"
 exec "$venv/bin/python" "$root/benchmarks/gpu_compile.py" "$@"

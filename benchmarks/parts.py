@@ -1,4 +1,4 @@
-"""Prefill, decode and the update, each alone, beside transformers on torch. The weights are random, in bfloat16.
+"""Prefill, decode and the update, each alone, beside transformers on torch. The weights are random.
 
     python benchmarks/parts.py --shape=smollm2-135m --lora_rank=16 --row=640 --sequences=3 --scored=0.2
     python benchmarks/parts.py --shape=qwen3-0.6b --row=16384 --context=1024 --remat
@@ -18,6 +18,7 @@ from absl import app, flags
 from tabulate import tabulate
 
 from boundary_jax.model.backbones import KNOWN_CONFIGS
+from boundary_jax.runs.allocator import keep_freed_memory
 
 _QWEN3 = KNOWN_CONFIGS["Qwen/Qwen3-4B"]
 _SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
@@ -28,6 +29,7 @@ SHAPES = {
     "qwen3-4b": _QWEN3,
 }
 SHAPE = flags.DEFINE_enum("shape", "smollm2-135m", list(SHAPES), "The model's.")
+DTYPE = flags.DEFINE_enum("dtype", "auto", ["auto", "bfloat16", "float32"], "Of both sides' products.")
 RANK = flags.DEFINE_integer("lora_rank", 0, "0 updates every weight.")
 REMAT = flags.DEFINE_bool("remat", False, "Recompute each layer in the backward pass.")
 ROW = flags.DEFINE_integer("row", 640, "Tokens in an update.")
@@ -67,7 +69,6 @@ def update_flops_per_token() -> float:
 
 def measure_boundary_jax() -> None:
     import jax
-    import jax.numpy as jnp
 
     from boundary_jax.engines.cached_model import BLOCK, CachedModel, Chunks
     from boundary_jax.engines.engine import Sampling
@@ -84,10 +85,10 @@ def measure_boundary_jax() -> None:
     from boundary_jax.training.update import Trainer, UpdateSettings
 
     shape, mesh, rng = read_architecture(SHAPES[SHAPE.value]), make_mesh(1, 1, 1), np.random.default_rng(0)
-    on_cpu = jax.default_backend() == "cpu"
+    on_cpu, dtype = jax.default_backend() == "cpu", DTYPE.value
     side = 2048 if on_cpu else 8192
-    square = jax.random.normal(jax.random.key(0), (side, side), jnp.bfloat16)
-    multiply = jax.jit(lambda x: matmul("ti,oi->to", "bfloat16", x, x, "bfloat16"))
+    square = jax.random.normal(jax.random.key(0), (side, side), dtype)
+    multiply = jax.jit(lambda x: matmul("ti,oi->to", dtype, x, x, dtype))
     report("product GFLOP", 2 * side**3 / 1e9, lambda: multiply(square).block_until_ready())
 
     def weights(dtype: str) -> dict:
@@ -98,8 +99,8 @@ def measure_boundary_jax() -> None:
         }
 
     rows, width = BATCH.value, (CONTEXT.value // BLOCK + 1) * BLOCK
-    model = CachedModel(ModelSpec(shape), rows * width + 1, "bfloat16")
-    model.load(weights("bfloat16"))
+    model = CachedModel(ModelSpec(shape, dtype), rows * width + 1, "bfloat16")
+    model.load(weights(dtype))
     contexts = np.arange(1, rows * width + 1, dtype=np.int32).reshape(rows, width)
 
     def forward(rows: int, start: int, stop: int) -> jax.Array:
@@ -117,10 +118,10 @@ def measure_boundary_jax() -> None:
 
     settings = UpdateSettings(ROW.value, head_chunk=64 if on_cpu else 1024)
     optimizer = adamw(OptimizerSettings(), lambda _: 1e-6)
-    attention = choose_attention(shape, "bfloat16", settings.padded_row_tokens, mesh)
+    attention = choose_attention(shape, dtype, settings.padded_row_tokens, mesh)
     print(f"Attention: {attention}, on {jax.devices()[0].device_kind}.", file=sys.stderr)
-    spec = ModelSpec(shape, remat=REMAT.value, lora_rank=RANK.value, attention=attention)
-    trainer = Trainer(spec, weights("bfloat16" if RANK.value else "float32"), mesh, LossSettings(), settings, optimizer)
+    spec = ModelSpec(shape, dtype, remat=REMAT.value, lora_rank=RANK.value, attention=attention)
+    trainer = Trainer(spec, weights(dtype if RANK.value else "float32"), mesh, LossSettings(), settings, optimizer)
     tokens, scored = update_batch()
     places = np.arange(tokens.shape[1])[-scored:]
     examples = [
@@ -136,20 +137,21 @@ def measure_transformers() -> None:
     import transformers
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
+    dtype = getattr(torch, DTYPE.value)
     config = transformers.AutoConfig.for_model(**SHAPES[SHAPE.value])
     with torch.device(device):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
 
     def random_tokens(*size: int) -> torch.Tensor:
         return torch.randint(40_000, size, device=device)
 
     side = 2048 if device == "cpu" else 8192
-    square = torch.randn(side, side, dtype=torch.bfloat16, device=device)
+    square = torch.randn(side, side, dtype=dtype, device=device)
     report("product GFLOP", 2 * side**3 / 1e9, lambda: (square @ square.T)[0, 0].item())
     cache = transformers.DynamicCache(config=config)
     for layer in range(config.num_hidden_layers):
         size = (2, BATCH.value, config.num_key_value_heads, CONTEXT.value, config.head_dim)
-        cache.update(*torch.randn(size, dtype=torch.bfloat16, device=device), layer)
+        cache.update(*torch.randn(size, dtype=dtype, device=device), layer)
 
     def decode() -> list:
         logits = model(random_tokens(BATCH.value, 1), past_key_values=cache).logits[:, 0]
@@ -170,7 +172,7 @@ def measure_transformers() -> None:
     tokens = torch.from_numpy(tokens).to(device)
 
     def update() -> float:
-        with torch.autocast(device, torch.bfloat16):
+        with torch.autocast(device, torch.bfloat16, enabled=dtype is torch.bfloat16):
             logits = model(tokens, logits_to_keep=scored + 1, use_cache=False).logits[:, :-1]
             loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), tokens[:, -scored:].flatten())
         loss.backward()
@@ -182,14 +184,18 @@ def measure_transformers() -> None:
 
 
 def main(_: list[str]) -> None:
+    keep_freed_memory()
     sides = {"boundary_jax": measure_boundary_jax, "transformers": measure_transformers}
     if SIDE.value:
         sides[SIDE.value]()
         return
+    command = [sys.executable, "-c", "from boundary_jax.model.weights import *; print(resolve_dtype('auto'))"]
+    dtype = DTYPE.value if DTYPE.value != "auto" else subprocess.check_output(command, text=True).strip()
     rates: dict[str, dict[str, list[float]]] = {}
     failed = False
     for side in sides:  # One that runs out of memory leaves what it had measured.
-        done = subprocess.run([sys.executable, *sys.argv, f"--side={side}"], stdout=subprocess.PIPE, text=True)
+        command = [sys.executable, *sys.argv, f"--side={side}", f"--dtype={dtype}"]
+        done = subprocess.run(command, stdout=subprocess.PIPE, text=True)
         failed |= bool(done.returncode)
         for part, *found in map(json.loads, done.stdout.splitlines()):
             rates.setdefault(part, {})[side] = found
@@ -197,7 +203,7 @@ def main(_: list[str]) -> None:
         [part, *("{:.0f} ({:.0f}-{:.0f})".format(*own[s]) if s in own else "" for s in sides)]
         for part, own in rates.items()
     ]
-    print(tabulate(rows, [f"{SHAPE.value}, a second", *sides], "github"))
+    print(tabulate(rows, [f"{SHAPE.value} in {dtype}, a second", *sides], "github"))
     best_product = max(found[0] for found in rates["product GFLOP"].values())
     for side, (rate, *_) in rates.get("update", {}).items():
         useful = rate * update_flops_per_token() / 1e9

@@ -11,7 +11,6 @@ import subprocess
 import sys
 import time
 
-import aiohttp
 import numpy as np
 import psutil
 from absl import app, flags, logging
@@ -19,27 +18,14 @@ from absl import app, flags, logging
 import boundary_jax
 from boundary_jax.data.questions import read_questions
 
+from clients import ask
+
 WORKDIR = flags.DEFINE_string("workdir", None, "A run's folder.", required=True)
 INPUT = flags.DEFINE_string("input", None, "A source of questions.", required=True)
 QUESTIONS = flags.DEFINE_integer("questions", 256, "How many are timed.")
 CLIENTS = flags.DEFINE_integer("clients", 64, "How many ask at once.")
 ALONE = flags.DEFINE_integer("alone", 64, "How many are then asked one at a time.")
 REQUESTS = flags.DEFINE_integer("requests", 0, "How many more requests, all different, to watch the memory over.")
-
-
-async def ask(url: str, questions: list[str], clients: int) -> tuple[list[str], list[float]]:
-    """Returns each question's reply, and how many seconds it took."""
-    waiting, found = iter(enumerate(questions)), {}
-
-    async def client(session: aiohttp.ClientSession) -> None:
-        for number, question in waiting:
-            start, body = time.perf_counter(), {"model": "agent", "messages": [{"role": "user", "content": question}]}
-            async with session.post(f"{url}/chat/completions", json=body, raise_for_status=True) as reply:
-                found[number] = (await reply.json())["choices"][0]["message"]["content"], time.perf_counter() - start
-
-    async with aiohttp.ClientSession() as session:
-        await asyncio.gather(*(client(session) for _ in range(clients)))
-    return [found[n][0] for n in sorted(found)], [seconds for _, seconds in found.values()]
 
 
 def latency(seconds: list[float]) -> str:

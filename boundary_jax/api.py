@@ -21,7 +21,6 @@ from boundary_jax.retrieval.retriever import CachedRetriever, Retriever
 from boundary_jax.rollout.agent import Agent
 from boundary_jax.rollout.episode import Player, Task
 from boundary_jax.runs import calibrate as calibrating
-from boundary_jax.runs import train as training
 from boundary_jax.runs.folder import RunFolder, Step, run_with_weights
 from boundary_jax.runs.parent import Parent
 from boundary_jax.runs.policy import load_agent
@@ -188,6 +187,7 @@ def train(
         config = (parent.run if parent else RunFolder(workdir)).config()
     config = with_overrides(load_config(config) if isinstance(config, str) else config, overrides or {})
     from boundary_jax.analysis.report import check_report, write_report
+    from boundary_jax.runs import train as training
 
     check_report(RunFolder(workdir).report)
     run = training.train(config, workdir, parent)

@@ -91,6 +91,7 @@ def assert_same_gradient(gradient, expected):
         (EVERYTHING, {"mesh": (1, 2, 2)}),
         (PLAIN, {"mesh": (1, 2, 2), "attention": "xla"}),
         (PLAIN, {"mesh": (1, 1, 4), "lora_rank": 4}),
+        (replace(EVERYTHING, entropy=0.0), {"row_tokens": 512, "lora_rank": 4, "temperature": 0.6}),
         (replace(PLAIN, ratio="sequence", aggregation="sequence", clip_low=0.02, clip_high=0.03), {"row_tokens": 96}),
         (replace(PLAIN, entropy_advantage=0.2, clip_keeps_gradient=True), {"mesh": (2, 1, 1)}),
         (replace(PLAIN, dpo_beta=5.0), {"row_tokens": 48}),
@@ -296,8 +297,9 @@ def example(tokens, first_scored=1):
 
 
 def test_a_row_that_is_mostly_padding_runs_at_a_shorter_length(qwen3):
-    examples = [Example(np.full(n, n, np.int32), np.arange(n) == n - 1, np.zeros(1)) for n in (417, 313, 312)]
-    assert [rows.tokens.size for rows in make_trainer(qwen3, PLAIN, row_tokens=512).pack(examples)] == [512, 416, 312]
+    examples = [Example(np.full(n, n, np.int32), np.arange(n) == n - 1, np.zeros(1)) for n in (449, 385, 321, 320)]
+    packed = make_trainer(qwen3, PLAIN, row_tokens=512).pack(examples)
+    assert [rows.tokens.size for rows in packed] == [512, 448, 384, 320]
 
 
 def test_identical_examples_and_shared_prefixes_are_stored_once():

@@ -2,7 +2,7 @@
 
 Each framework is one process for each workload. They take turns, a step each, while the others wait.
 The first steps are warm-up, shown apart: they hold the compilation, for which the cache starts empty.
-The peers have none: TRL compiles nothing, and the time that Tunix spends compiling is taken off each of its steps.
+The peer has none, since TRL compiles nothing.
 """
 
 import json
@@ -23,13 +23,13 @@ from boundary_jax.model.huggingface import find_model
 from boundary_jax.model.weights import resolve_dtype
 from boundary_jax.runs.folder import RunFolder
 
-from workload import WORKLOADS
+from workload import WORKLOADS, config_of
 
 QUESTIONS = flags.DEFINE_string("questions", None, "A source of questions.", required=True)
 CORPUS = flags.DEFINE_string("corpus", None, "A corpus that holds their answers.", required=True)
 OUTPUT = flags.DEFINE_string("output", None, "The JSON file to write.", required=True)
 START = flags.DEFINE_string("start", None, "A `grpo:small` run on those files. By default one of no steps is made.")
-PEERS = flags.DEFINE_multi_string("peer", [], "NAME=PYTHON: trl or tunix, and its environment's interpreter.")
+PEERS = flags.DEFINE_multi_string("peer", [], "NAME=PYTHON: trl, and its environment's interpreter.")
 ALSO = flags.DEFINE_multi_string("also", [], 'NAME=JSON: a framework with other settings, as in trl={"micro_batch":8}.')
 CHOSEN = flags.DEFINE_list("workloads", list(WORKLOADS), "Which to run.")
 STEPS = flags.DEFINE_integer("steps", 3, "Timed steps.", lower_bound=1)
@@ -82,8 +82,8 @@ def main(_: list[str]) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         files = {"data.train": QUESTIONS.value, "retrieval.corpus": CORPUS.value}
         run = RunFolder(START.value) if START.value else boundary_jax.train("grpo:small", scratch, files | {"steps": 0})
-        base = str(find_model(run.config().model.name))
         for workload in CHOSEN.value:
+            base = str(find_model(config_of(workload, run).model.name))
             measured[workload] = measure(pythons, [workload, str(run.path), base, dtype])
     medians = {workload: {name: summarize(steps) for name, steps in own.items()} for workload, own in measured.items()}
     speedup = {

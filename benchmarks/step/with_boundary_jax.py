@@ -11,6 +11,7 @@ from boundary_jax.engines.jax_engine import JaxEngine
 from boundary_jax.engines.prefix_cache import PrefixCache
 from boundary_jax.rewards.method import Signal
 from boundary_jax.runs import assembly
+from boundary_jax.runs.allocator import keep_freed_memory
 from boundary_jax.runs.settings import resolve
 from boundary_jax.training import examples, packing
 from boundary_jax.training.settings import LossSettings
@@ -37,6 +38,7 @@ def turn_off(technique: str) -> None:
 
 
 def main(name: str, run: str, base_model: str, dtype: str, changes: str = "{}") -> None:
+    keep_freed_memory()  # The `train` command does this too.
     watch, work = Stopwatch(), Workload(name, run, base_model)
     settings = json.loads(changes)
     for technique in settings.pop("without", ()):

@@ -19,8 +19,9 @@ SETTINGS = {"micro_batch": 4, "generate_batch": 64, "attention": "sdpa", "cache"
 def main(name: str, run: str, base_model: str, dtype: str, changes: str = "{}") -> None:
     watch, work, settings = Stopwatch(), Workload(name, run, base_model), SETTINGS | json.loads(changes)
     config, tokenizer = work.config, transformers.AutoTokenizer.from_pretrained(work.model)
+    rank = config.model.lora_rank
     model = transformers.AutoModelForCausalLM.from_pretrained(
-        work.model, dtype=dtype, attn_implementation=settings["attention"]
+        work.model, dtype=dtype if rank else "float32", attn_implementation=settings["attention"]
     )
     tags = torch.from_numpy(closing_tags(work.env.tokenizer, model.config.vocab_size))
     computed = []
@@ -50,11 +51,11 @@ def main(name: str, run: str, base_model: str, dtype: str, changes: str = "{}") 
         return [found[request.rollout] for request in requests]
 
     def rollout(_: list, trainer: trl.GRPOTrainer) -> dict:
-        if settings["merge"]:  # As TRL does for vLLM.
+        if rank and settings["merge"]:  # As TRL does for vLLM.
             trainer.model.merge_adapter()
         with torch.no_grad():
             rollouts, rewards = work.sample(LockStep(generate, work.env.tokenizer, work.rollouts), watch.step)
-        if settings["merge"]:
+        if rank and settings["merge"]:
             trainer.model.unmerge_adapter()
         watch.sampled(rollouts, rewards)
         return {
@@ -100,7 +101,7 @@ def main(name: str, run: str, base_model: str, dtype: str, changes: str = "{}") 
         report_to="none",
         disable_tqdm=True,
     )
-    rank = config.model.lora_rank
+    lora = peft.LoraConfig(r=rank, lora_alpha=rank, target_modules="all-linear", task_type="CAUSAL_LM")
     Trainer(
         model,
         reward_funcs=lambda score, **_: score,
@@ -108,7 +109,7 @@ def main(name: str, run: str, base_model: str, dtype: str, changes: str = "{}") 
         train_dataset=datasets.Dataset.from_dict({"prompt": ["The rollouts have their own."] * 1000}),
         processing_class=tokenizer,
         callbacks=[OnDemand()],
-        peft_config=peft.LoraConfig(r=rank, lora_alpha=rank, target_modules="all-linear", task_type="CAUSAL_LM"),
+        peft_config=lora if rank else None,
         rollout_func=rollout,
     ).train()
 

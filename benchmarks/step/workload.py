@@ -9,10 +9,13 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
+from ml_collections import ConfigDict
 
 from boundary_jax.cache import cache_folder
+from boundary_jax.config import with_overrides
 from boundary_jax.data.questions import batch_at, split_questions
 from boundary_jax.engines.engine import Completion, Finish, Request, Sampling
 from boundary_jax.model.tokenizer import Tokenizer
@@ -27,22 +30,35 @@ from boundary_jax.runs.folder import RunFolder
 from boundary_jax.runs.settings import resolve
 from boundary_jax.trajectory import Author, Question, Trajectory
 
-WORKLOADS = ("search", "search_kl", "diverse")
-_THOUGHT_TOKENS = 96  # Of each of `diverse`'s two turns.
+
+class Kind(NamedTuple):
+    """With `thought_tokens`, the model has no warm start, and rambles for that long in each of two turns."""
+
+    changes: dict[str, Any]  # They apply to the config of `grpo:small`.
+    thought_tokens: int = 0
+
+
+_LARGER = {"model.name": "HuggingFaceTB/SmolLM2-360M-Instruct", "model.lora_rank": 0, "optimizer.learning_rate": 1e-6}
+WORKLOADS = {
+    "search": Kind({}),
+    "search_kl": Kind({"loss.kl": 0.001}),
+    "diverse": Kind({"data.questions_per_step": 4}, 96),
+    "short": Kind({"retrieval.max_tokens": 24}, 8),
+    "all_weights": Kind({"data.questions_per_step": 2, "retrieval.max_tokens": 64, **_LARGER}, 24),
+}
+
+
+def config_of(name: str, run: RunFolder) -> ConfigDict:
+    return with_overrides(run.config(), WORKLOADS[name].changes)
 
 
 class Workload:
-    """`run` is a `grpo:small` run, which holds the config and the warm start.
-
-    `diverse` has half the questions, and the model before its warm start, which rambles and is never allowed to stop.
-    """
+    """`run` is a `grpo:small` run, which holds the config and the warm start."""
 
     def __init__(self, name: str, run: str, base_model: str) -> None:
-        self.config = config = RunFolder(run).config()
-        self.diverse = name == "diverse"
-        self.model = Path(base_model) if self.diverse else RunFolder(run).start
-        config.loss.kl = 0.001 * (name == "search_kl")
-        config.data.questions_per_step //= 1 + self.diverse
+        self.config = config = config_of(name, RunFolder(run))
+        self._thought_tokens = WORKLOADS[name].thought_tokens
+        self.model = Path(base_model) if self._thought_tokens else RunFolder(run).start
         self.group_size, self.context = config.method.group_size, resolve(config).rollout.context_tokens
         self.rollouts = self.group_size * config.data.questions_per_step
         self._questions, _ = split_questions(config.data.train, (), config.validation.held_out)
@@ -59,7 +75,7 @@ class Workload:
             limits.max_turn_tokens,
             config.retrieval.max_tokens,
         )
-        if self.diverse:
+        if self._thought_tokens:
             self.env.tokenizer.end_tokens = frozenset()
 
     def questions(self, step: int) -> list[Question]:
@@ -68,10 +84,11 @@ class Workload:
     def sample(self, engine, step: int) -> tuple[list[Trajectory], list[float]]:
         """A step's rollouts, group by group, and their rewards."""
         questions = [question for question in self.questions(step) for _ in range(self.group_size)]
-        engine = _Rambling(engine, self.env.tokenizer, questions) if self.diverse else engine
+        if self._thought_tokens:
+            engine = _Rambling(engine, self.env.tokenizer, questions, self._thought_tokens)
         tasks = [Task(question, "search", (self.config.seed, step, n)) for n, question in enumerate(questions)]
         rollouts = Agent(self.env, engine, self._retriever).run(tasks, Sampling())
-        if self.diverse:
+        if self._thought_tokens:
             return rollouts, [zlib.crc32(rollout.text.encode()) / 2**32 for rollout in rollouts]
         return rollouts, [formatted_f1(r.outcome, q.golds) for r, q in zip(rollouts, questions, strict=True)]
 
@@ -79,13 +96,13 @@ class Workload:
 class _Rambling:
     """Wraps an engine. A rollout thinks, is made to search for its question, and thinks again."""
 
-    def __init__(self, engine, tokenizer: Tokenizer, questions: Sequence[Question]) -> None:
+    def __init__(self, engine, tokenizer: Tokenizer, questions: Sequence[Question], tokens: int) -> None:
         self._engine, self.concurrency, self.reset = engine, engine.concurrency, engine.reset
-        self.cancel = engine.cancel
+        self.cancel, self._tokens = engine.cancel, tokens
         self._searches = {n: tokenizer.encode(f"<search>{q.text}{SEARCH_END}") for n, q in enumerate(questions)}
 
     def submit(self, requests: Sequence[Request]) -> None:
-        self._engine.submit([replace(request, max_new_tokens=_THOUGHT_TOKENS, stop=()) for request in requests])
+        self._engine.submit([replace(request, max_new_tokens=self._tokens, stop=()) for request in requests])
 
     def collect(self) -> Iterator[Completion]:
         for done in self._engine.collect():
@@ -146,21 +163,17 @@ class Stopwatch:
     """A worker's end of the pipe: it waits to be told to step, and then reports on the step."""
 
     def __init__(self) -> None:
-        self._pipe, self.step, self._left_out = os.fdopen(os.dup(1), "w"), 0, list[tuple[float, float]]()
+        self._pipe, self.step = os.fdopen(os.dup(1), "w"), 0
         os.dup2(2, 1)  # The peers print.
 
     def wait(self) -> None:
         print("ready", file=self._pipe, flush=True)
         if not (step := sys.stdin.readline()):
             os._exit(0)
-        self.step, self._start, self._left_out = int(step), time.perf_counter(), []
-
-    def leave_out(self, start: float, stop: float) -> None:
-        """A span that has just ended, and may hold earlier ones."""
-        self._left_out = [*(span for span in self._left_out if span[0] < start), (start, stop)]
+        self.step, self._start = int(step), time.perf_counter()
 
     def _seconds(self) -> float:
-        return time.perf_counter() - self._start - sum(stop - start for start, stop in self._left_out)
+        return time.perf_counter() - self._start
 
     def sampled(self, rollouts: Sequence[Trajectory], rewards: Sequence[float]) -> None:
         self._facts = {
@@ -174,6 +187,5 @@ class Stopwatch:
 
     def report(self, tokens_computed: int) -> None:
         facts = {"seconds": self._seconds(), **self._facts, "tokens_computed": int(tokens_computed)}
-        facts["seconds_left_out"] = sum(stop - start for start, stop in self._left_out)
         facts["peak_gb"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
         print(json.dumps(facts), file=self._pipe, flush=True)

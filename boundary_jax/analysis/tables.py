@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from tabulate import tabulate
 
+from boundary_jax.analysis.terminal import printable
 from boundary_jax.errors import InputError
 from boundary_jax.evaluation.results import OVERLAPS, Estimate, Result, by_input, differences, estimates, row_counts
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _LATEX = str.maketrans(
     {mark: f"\\{mark}" for mark in "&%$#_{}"}
     | {mark: f"{{{mark}}}" for mark in "[]*"}  # After a row's \\, these would be its options.
@@ -30,11 +30,6 @@ Cell = str | float | Estimate
 class Table(NamedTuple):
     headers: Sequence[str]
     rows: Sequence[Sequence[Cell]]
-
-
-def printable(text: str) -> str:
-    """The result is on one line, and cannot drive a terminal."""
-    return _CONTROL.sub("", " ".join(text.split()))
 
 
 def render(table: Table, style: str = "text") -> str:

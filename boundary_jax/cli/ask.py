@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from absl import flags
 
+from boundary_jax.analysis.terminal import printable
 from boundary_jax.cli.arguments import (
     define_config_flag,
     define_dial_flags,
@@ -34,7 +35,6 @@ def run(values: flags.FlagValues, arguments: list[str]) -> None:
         raise flags.Error('pass a question, in quotes: ask --workdir=DIR "Who wrote Frankenstein?"')
     rollout = replace(settings.rollout, concurrency=min(settings.rollout.concurrency, len(texts)))
 
-    from boundary_jax.analysis.tables import printable
     from boundary_jax.api import open_agent
 
     asked = open_agent(replace(settings, rollout=rollout), named_run(values), values.step, **dials_of(values))

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int, UInt
 
 from boundary_jax.model.attention import MASKED
 from boundary_jax.model.decoder import Hidden, KeysOrValues, Layer, ModelSpec, Queries, RmsNorm, rotation_at
+from boundary_jax.model.matmul import times_weight
 from boundary_jax.model.sharding import AnyMesh, engine_mesh, engine_sharding, pool_sharding, replicated
 from boundary_jax.model.weights import LAYERS, Weights, bind, compute_dtype, is_adapter, merged_weight, without_lora
 
@@ -139,7 +140,7 @@ def _logits(
 ) -> Float[Array, "B V"]:
     norm = RmsNorm(len(norm_weight), epsilon)
     norm.weight[...] = norm_weight.astype(jnp.float32)
-    return jnp.einsum("bd,vd->bv", norm(hidden[:, 0]).astype(head.dtype), head, preferred_element_type="float32")
+    return times_weight(head.dtype.name, norm(hidden[:, 0]), head)
 
 
 def _run_layer(

@@ -14,7 +14,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
-from scipy import special
+import scipy
 
 from boundary_jax.errors import InputError
 from boundary_jax.rewards.answers import exact_match
@@ -51,7 +51,7 @@ class Point(NamedTuple):
 
 def upper_bound(wrong: float, answered: float, failure: float) -> float:
     """Returns the one-sided Clopper-Pearson bound, the 1 - failure quantile of Beta(wrong + 1, answered - wrong)."""
-    return float(special.betaincinv(wrong + 1, answered - wrong, 1 - failure)) if wrong < answered else 1.0
+    return float(scipy.special.betaincinv(wrong + 1, answered - wrong, 1 - failure)) if wrong < answered else 1.0
 
 
 def goes_on(decision: Decision, threshold: float) -> bool:
@@ -90,7 +90,7 @@ class Calibration:
             return decision
         inputs = _inputs(decision)
         log_odds = inputs[1] + math.sumprod(inputs, self.weights[decision.draft.outcome.searches > 0])
-        return replace(decision, confidence=float(special.expit(log_odds)))
+        return replace(decision, confidence=float(scipy.special.expit(log_odds)))
 
     def best_point(self, max_error: float, cost: Cost) -> Point | None:
         """Returns the certified point that answers most, and of those the one that searches least."""
@@ -197,5 +197,5 @@ def _is_right(question: Question, decision: Decision) -> bool:
 
 
 def _inputs(decision: Decision) -> list[float]:
-    log_odds = float(special.logit(decision.confidence or 0))
+    log_odds = float(scipy.special.logit(decision.confidence or 0))
     return [1.0, max(-_MAX_LOG_ODDS, min(_MAX_LOG_ODDS, log_odds)), *decision.features]

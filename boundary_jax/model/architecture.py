@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from transformers import AutoConfig
 
 from boundary_jax.errors import InputError
+from boundary_jax.model.remembered import remembered
 
 _MODEL_TYPES = ("llama", "qwen2", "qwen3", "qwen3_moe")
 
@@ -41,9 +41,8 @@ def read_architecture(saved: Mapping[str, Any]) -> Architecture:
     kind = saved.get("model_type")
     if kind not in _MODEL_TYPES:
         raise InputError(f"model_type {kind!r} is not supported; use one of {', '.join(_MODEL_TYPES)}")
-    # transformers supplies each family's defaults and translates older spellings.
-    parsed = AutoConfig.for_model(**saved)
-    config, experts = parsed.to_dict(), parsed.num_experts if kind == "qwen3_moe" else 0
+    config = remembered(dict(saved), lambda: _completed(saved))
+    experts = config["experts"] if kind == "qwen3_moe" else 0
     if experts and (config["mlp_only_layers"] or config["decoder_sparse_step"] != 1):
         raise InputError("a mixture of experts with dense layers among the others is not supported")
     if config.get("sliding_window") or "sliding_attention" in (config.get("layer_types") or ()):
@@ -72,6 +71,14 @@ def read_architecture(saved: Mapping[str, Any]) -> Architecture:
         active_experts=experts and config["num_experts_per_tok"],
         normalize_routing=bool(experts and config["norm_topk_prob"]),
     )
+
+
+def _completed(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """Has transformers supply each family's defaults, and translate older spellings."""
+    from transformers import AutoConfig
+
+    parsed = AutoConfig.for_model(**saved)
+    return parsed.to_dict() | {"experts": getattr(parsed, "num_experts", 0)}
 
 
 def _rope_frequencies(rope: Mapping[str, Any], head_size: int) -> tuple[float, ...]:

@@ -9,6 +9,7 @@ from jaxtyping import Array, Float
 
 # A layer can save these groups of values for its backward pass: attention's, and the MLP's two wide projections.
 SAVED, SAVED_GATE, SAVED_UP = EVERYTHING_SAVED = ("saved", "gate", "up")
+_FEW_ROWS = 128
 
 
 def bitcast(old: str, new: str, x: Array) -> Array:
@@ -34,16 +35,29 @@ def matmul(equation: str, dtype: str, left: Array, right: Array, result: str = "
     return jnp.einsum(equation, left.astype(dtype), right.astype(dtype), preferred_element_type=result)
 
 
+def times_weight(
+    dtype: str, x: Float[Array, "T inputs"], weight: Float[Array, "outputs inputs"], result: str = "float32"
+) -> Float[Array, "T outputs"]:
+    """Returns x weight^T. A CPU's kernel repacks its right side at every call, so few rows go on that side."""
+    if len(x) <= _FEW_ROWS and dtype == "float32" and _is_one_cpu(x):
+        return _materialize(matmul("oi,ti->ot", dtype, weight, x)).T
+    return matmul("ti,oi->to", dtype, x, weight, result)
+
+
 def transposed_matmul(
     dtype: str, left: Float[Array, "... T a"], right: Float[Array, "... T b"], result: str = "float32"
 ) -> Float[Array, "... a b"]:
     """Returns left^T right. A CPU's bfloat16 kernel sums only over its left side's last axis, so that is transposed."""
-    if jax.default_backend() != "cpu" or dtype != "bfloat16" or jax.typeof(left).sharding.mesh.size > 1:
+    if dtype != "bfloat16" or not _is_one_cpu(left):
         return matmul("...ta,...tb->...ab", dtype, left, right, result)
     (rows, wide), narrow = left.shape[-2:], right.shape[-1]
     if rows * wide > (rows + 2 * wide) * narrow:  # Transposing the right side and the result moves less data.
         return _materialize(transposed_matmul(dtype, right, left)).mT
     return matmul("...at,...tb->...ab", dtype, _materialize(left.astype(dtype).mT), right)
+
+
+def _is_one_cpu(x: Array) -> bool:
+    return jax.default_backend() == "cpu" and jax.typeof(x).sharding.mesh.size <= 1
 
 
 def _materialize(x: Array) -> Array:
@@ -56,7 +70,7 @@ def project(
     dtype: str, x: Float[Array, "T inputs"], weight: Float[Array, "outputs inputs"]
 ) -> Float[Array, "T outputs"]:
     """Returns x weight^T. JAX's own backward pass would multiply a float32 cotangent at float32's speed."""
-    return matmul("ti,oi->to", dtype, x, weight, dtype)
+    return times_weight(dtype, x, weight, dtype)
 
 
 def _backward(dtype: str, inputs: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array]:

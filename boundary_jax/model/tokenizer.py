@@ -6,11 +6,10 @@ from collections.abc import Mapping, Sequence
 from functools import cache, cached_property, lru_cache, partial
 from pathlib import Path
 
-import jinja2
 import tokenizers
-from transformers import AutoTokenizer
 
 from boundary_jax.errors import InputError
+from boundary_jax.model.chat_template import ChatTemplate
 from boundary_jax.prompts import QUESTION, chat_messages
 from boundary_jax.protocol import write_function_call
 from boundary_jax.trajectory import Tokens
@@ -22,15 +21,12 @@ class Tokenizer:
     def __init__(self, folder: Path, thinking: bool = True) -> None:
         if not (folder / "tokenizer.json").is_file():
             raise InputError(f"the model in {folder} has no tokenizer.json")
-        self._chat = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        if not self._chat.chat_template:
-            raise InputError(f"the model in {folder} has no chat template; use an instruction-tuned model")
-        self._thinking = thinking
+        self._chat = ChatTemplate(folder, thinking)
         self._render = cache(self._render_chat)
         # transformers rebuilds the pipeline from its own class, and can drop a step that the file has.
         self._full = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-        declared = sorted(self._chat.added_tokens_decoder.items())  # tokenizer_config.json may add more.
-        self._full.add_tokens([token for _, token in declared])
+        # tokenizer_config.json may add more tokens.
+        self._full.add_tokens([tokenizers.AddedToken(**options) for options in self._chat.added_tokens])
         self._full.no_truncation()
         self._full.no_padding()
         # A group's rollouts share their prompt, and often their turns and results.
@@ -44,7 +40,7 @@ class Tokenizer:
         added = [re.escape(token.content) for token in self._full.get_added_tokens_decoder().values()]
         self._added = re.compile("|".join(added) or r"(?!)")
         self.size: int = self._full.get_vocab_size()
-        self.end_of_turn: int = self._chat.eos_token_id
+        self.end_of_turn: int = self._chat.end_of_turn
         self.end_tokens = frozenset({self.end_of_turn, *_generation_end_tokens(folder)})
         # Some templates begin the reply: with an open think block, or an empty one if thinking is off.
         self.reply_opening = "".join(self._render(QUESTION)[1].partition("<think>")[1:])
@@ -70,7 +66,7 @@ class Tokenizer:
 
     def encode_chat(self, earlier: Sequence[Mapping[str, object]], untrusted: str) -> Tokens:
         """Encodes trusted messages, and then one from the user."""
-        before, _, after = self._apply([*earlier, {"role": "user", "content": QUESTION}]).partition(QUESTION)
+        before, _, after = self._chat.apply([*earlier, {"role": "user", "content": QUESTION}]).partition(QUESTION)
         return self.encode_around(before, untrusted, after)
 
     def encode_reply(self, before: str, untrusted: str, after: str) -> Tokens:
@@ -86,7 +82,7 @@ class Tokenizer:
     def _around_function_result(self) -> tuple[str, str]:
         call = {"type": "function", "function": {"name": "f", "arguments": {}}}
         calling = {"role": "assistant", "content": "", "tool_calls": [call]}
-        chat = self._apply([{"role": "user", "content": "?"}, calling, {"role": "tool", "content": QUESTION}])
+        chat = self._chat.apply([{"role": "user", "content": "?"}, calling, {"role": "tool", "content": QUESTION}])
         _, called, rest = chat.rpartition(write_function_call("f", {}))
         before, shown, after = rest.partition(QUESTION)
         if not (called and shown):
@@ -112,24 +108,11 @@ class Tokenizer:
         """Returns the words that become the unknown token. Only a tokenizer of whole words has any."""
         encoding = self._plain.encode(untrusted, add_special_tokens=False)
         pairs = zip(encoding.ids, encoding.offsets, strict=True)
-        return [untrusted[start:end] for token, (start, end) in pairs if token == self._chat.unk_token_id]
-
-    def _apply(self, messages: Sequence[Mapping[str, object]], tools: str = "") -> str:
-        try:
-            return self._chat.apply_chat_template(
-                messages,
-                tools=json.loads(tools) if tools else None,
-                tokenize=False,
-                add_generation_prompt=True,
-                enable_thinking=self._thinking,
-                date_string="26 Jul 2024",  # Llama 3.2 would show today's, and a resumed run would differ.
-            )
-        except jinja2.TemplateError as error:
-            raise InputError(f"the model's chat template refuses the prompt: {error}") from error
+        return [untrusted[start:end] for token, (start, end) in pairs if token == self._chat.unknown]
 
     def _render_chat(self, template: str, tools: str = "") -> tuple[str, str]:
         """Returns the rendered chat before and after the question."""
-        chat = self._apply(chat_messages(template), tools)
+        chat = self._chat.apply(chat_messages(template), tools)
         if chat.count(QUESTION) != 1:
             raise InputError("the model's chat template does not show the question exactly once")
         before, _, after = chat.partition(QUESTION)

@@ -73,8 +73,8 @@ class Rows(NamedTuple):
     tokens: Int[np.ndarray, "B T"]
     positions: Int[np.ndarray, "B T"]
     ends: Int[np.ndarray, "B T"]
-    logit_indices: Int[np.ndarray, "B T"]
-    labels: Int[np.ndarray, "B T"]
+    logit_indices: Int[np.ndarray, "B labels"]
+    labels: Int[np.ndarray, "B labels"]
     counts: Int[np.ndarray, " B"]
     terms: Terms
 
@@ -99,11 +99,10 @@ def pack(examples: Sequence[Example], row_tokens: int, rows: int, devices: int =
 
 
 def shortened(rows: Rows, length: int) -> Rows:
-    """Cuts the rows to `length` tokens, if only padding lies beyond."""
+    """Cuts the rows to `length` tokens, if only padding lies beyond. The labels stay in whole chunks of the head."""
     if rows.positions[:, length:].any():
         return rows
-    fields = ("tokens", "positions", "ends", "logit_indices", "labels")
-    return rows._replace(**{name: getattr(rows, name)[:, :length] for name in fields})
+    return rows._replace(**{name: getattr(rows, name)[:, :length] for name in ("tokens", "positions", "ends")})
 
 
 def _sort_key(example: Example) -> bytes:

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ from jaxtyping import Array, Float
 from boundary_jax.model.decoder import Decoder, ModelSpec
 from boundary_jax.model.sharding import replicated, row_devices, row_sharding, split_rows, to_devices, to_host
 from boundary_jax.model.weights import Weights, bind, compute_dtype, new_adapters, trainable_shapes, without_lora
-from boundary_jax.training.head import chunked_logprobs
+from boundary_jax.training.head import chunked_logprobs, frozen_head_logprobs
 from boundary_jax.training.loss import PerTerm, policy_loss
 from boundary_jax.training.packing import Example, Rows, pack, shortened
 from boundary_jax.training.reweighting import weigh_by_entropy, weigh_pairs
@@ -24,7 +24,7 @@ from boundary_jax.training.settings import LossSettings
 
 _MEANS_OVER_TOKENS = ("logprob_gap", "entropy", "clip_rate")
 # An example of just over half a row often has it to itself, so such rows run at shorter lengths.
-_SHORT_SHARES, _WORTH_MORE_SHAPES = (0.8, 0.6), 512
+_SHORT_SHARES, _WORTH_MORE_SHAPES, _ALIGNMENT = (0.9, 0.8, 0.7, 0.6), 512, 64
 
 
 @dataclass(frozen=True)
@@ -57,11 +57,13 @@ def update_programs(
         lambda path, _: shardings.get(getattr(path[-1], "key", None), whole), jax.eval_shape(optimizer.init, shapes)
     )
 
+    head = frozen_head_logprobs if spec.lora_rank and not loss.entropy else chunked_logprobs
+
     def accumulate(
         gradient: Weights, trainable: Weights, frozen: Weights, rows: Rows, old: PerTerm, on_policy: bool, ref: PerTerm
     ) -> tuple[Weights, dict[str, Array]]:
         def objective(trainable: Weights) -> tuple[Array, dict[str, Array]]:
-            logprob, entropy = _logprobs_and_entropy(spec, settings, frozen | trainable, rows)
+            logprob, entropy = _logprobs_and_entropy(spec, settings, frozen | trainable, rows, head)
             old_logprob = jnp.where(on_policy, jax.lax.stop_gradient(logprob), old)
             return policy_loss(logprob, entropy, old_logprob, ref, rows.terms, loss)
 
@@ -85,8 +87,8 @@ def update_programs(
 def micro_batches(examples: Sequence[Example], settings: UpdateSettings, devices: int) -> list[Rows]:
     batches = pack(examples, settings.padded_row_tokens, settings.rows_per_device * devices, devices)
     for share in _SHORT_SHARES if settings.row_tokens >= _WORTH_MORE_SHAPES else ():
-        chunks = math.ceil(share * settings.row_tokens / settings.head_chunk)
-        batches = [shortened(rows, chunks * settings.head_chunk) for rows in batches]
+        length = math.ceil(share * settings.row_tokens / _ALIGNMENT) * _ALIGNMENT
+        batches = [shortened(rows, length) for rows in batches]
     return batches
 
 
@@ -186,15 +188,13 @@ class Trainer:
 
 
 def _logprobs_and_entropy(
-    spec: ModelSpec, settings: UpdateSettings, weights: Weights, rows: Rows
+    spec: ModelSpec, settings: UpdateSettings, weights: Weights, rows: Rows, head: Callable = chunked_logprobs
 ) -> tuple[PerTerm, PerTerm]:
     """Returns the log-prob of each term's token, and the entropy of the distribution that it came from."""
     model = bind(Decoder, spec, weights)
     hidden = model(jnp.asarray(rows.tokens), jnp.asarray(rows.positions), jnp.asarray(rows.ends))
     hidden = split_rows(jnp.take_along_axis(hidden, rows.logit_indices[..., None], axis=1))
-    both = chunked_logprobs(
-        settings.head_chunk, settings.temperature, hidden, model.head, rows.labels, rows.counts.max()
-    )
+    both = head(settings.head_chunk, settings.temperature, hidden, model.head, rows.labels, rows.counts.max())
     both = split_rows(jnp.take_along_axis(both, rows.terms.label_index[..., None], axis=1))
     return both[..., 0], both[..., 1]
 

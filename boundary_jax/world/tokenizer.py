@@ -4,7 +4,6 @@ import re
 from pathlib import Path
 
 import tokenizers
-import transformers
 
 from boundary_jax.prompts import QUESTION, TEMPLATES
 from boundary_jax.protocol import ABSTENTION, PROTOCOLS
@@ -31,7 +30,9 @@ def save_tokenizer(folder: Path) -> dict[str, int]:
     backend.pre_tokenizer = tokenizers.pre_tokenizers.Split(tokenizers.Regex(_TOKEN), "removed", invert=True)
     backend.decoder = tokenizers.decoders.WordPiece()  # It joins words with spaces, and punctuation without.
     backend.add_special_tokens([_OTHER, _REPLY, _END])
-    transformers.PreTrainedTokenizerFast(
+    from transformers import PreTrainedTokenizerFast
+
+    PreTrainedTokenizerFast(
         tokenizer_object=backend, unk_token=_OTHER, eos_token=_END, chat_template=_CHAT
     ).save_pretrained(folder)
     return {"vocab_size": len(words), "eos_token_id": words.index(_END)}
