@@ -79,7 +79,10 @@ def openvino(_: int) -> Generate:
     import openvino
     import openvino_genai as genai
 
-    scheduler, options = genai.SchedulerConfig(), {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f16"}
+    scheduler, options = (
+        genai.SchedulerConfig(),
+        {"GGUF_READER": "FRONTEND", "INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f16"},
+    )
     scheduler.cache_size, scheduler.max_num_batched_tokens = 1, 4096
     pipeline = genai.ContinuousBatchingPipeline(GGUF.value, scheduler, "CPU", options)
 

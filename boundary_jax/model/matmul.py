@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 
 # A layer can save these groups of values for its backward pass: attention's, and the MLP's two wide projections.
 SAVED, SAVED_GATE, SAVED_UP = EVERYTHING_SAVED = ("saved", "gate", "up")
-_FEW_ROWS = 128
+_FEW_ROWS = 64
 
 
 def bitcast(old: str, new: str, x: Array) -> Array:
