@@ -1,5 +1,7 @@
 """This is the entry point. Commands import JAX only when they run, so help and flag errors are instant."""
 
+import atexit
+import gc
 import importlib
 import logging
 import os
@@ -38,6 +40,10 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # SIGTERM must clean up weights in shared memory too.
     if _COMPUTING.intersection(sys.argv[1:2]):
         keep_freed_memory()
+    if sys.argv[1:2] == ["ask"]:
+        # A quarter of so short a process would go to looking for garbage among its imports, also as it exits.
+        gc.set_threshold(500_000)
+        atexit.register(gc.freeze)
     sys.exit(run(sys.argv[1:]))
 
 

@@ -45,7 +45,7 @@ def keep_compiled_programs() -> None:
     """Turns on JAX's persistent compile cache, unless the user already has one."""
     if not jax.config.values["jax_compilation_cache_dir"]:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.01)
 
 
 def make_world(settings: Settings) -> None:
