@@ -186,15 +186,16 @@ def measure_transformers() -> None:
 def main(_: list[str]) -> None:
     keep_freed_memory()
     sides = {"boundary_jax": measure_boundary_jax, "transformers": measure_transformers}
+    if DTYPE.value == "auto":  # Another process asks JAX, so that this one holds no accelerator.
+        program = "from boundary_jax.model.weights import resolve_dtype; print(resolve_dtype('auto'))"
+        flags.FLAGS.dtype = subprocess.check_output([sys.executable, "-c", program], text=True).strip()
     if SIDE.value:
         sides[SIDE.value]()
         return
-    command = [sys.executable, "-c", "from boundary_jax.model.weights import *; print(resolve_dtype('auto'))"]
-    dtype = DTYPE.value if DTYPE.value != "auto" else subprocess.check_output(command, text=True).strip()
     rates: dict[str, dict[str, list[float]]] = {}
     failed = False
     for side in sides:  # One that runs out of memory leaves what it had measured.
-        command = [sys.executable, *sys.argv, f"--side={side}", f"--dtype={dtype}"]
+        command = [sys.executable, *sys.argv, f"--side={side}", f"--dtype={DTYPE.value}"]
         done = subprocess.run(command, stdout=subprocess.PIPE, text=True)
         failed |= bool(done.returncode)
         for part, *found in map(json.loads, done.stdout.splitlines()):
@@ -203,7 +204,7 @@ def main(_: list[str]) -> None:
         [part, *("{:.0f} ({:.0f}-{:.0f})".format(*own[s]) if s in own else "" for s in sides)]
         for part, own in rates.items()
     ]
-    print(tabulate(rows, [f"{SHAPE.value} in {dtype}, a second", *sides], "github"))
+    print(tabulate(rows, [f"{SHAPE.value} in {DTYPE.value}, a second", *sides], "github"))
     best_product = max(found[0] for found in rates["product GFLOP"].values())
     for side, (rate, *_) in rates.get("update", {}).items():
         useful = rate * update_flops_per_token() / 1e9
