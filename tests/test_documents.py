@@ -13,6 +13,7 @@ import zipfile
 import matplotlib.figure
 import numpy as np
 import pytest
+import transformers
 from matplotlib.backends.backend_pdf import PdfPages
 
 from boundary_jax.cli import serve
@@ -248,10 +249,12 @@ def test_drafted_questions_are_split_by_document_and_the_command_resumes(tmp_pat
 
 
 @pytest.mark.slow
-def test_a_local_writer_runs_on_our_engine(smollm, tmp_path):
-    materials = [{"passages": ["The capital of Peru is Lima."], "question": "What is the capital of Peru?"}]
-    short, too_long = local_writer(str(smollm), tmp_path / "saved")(READER, [*materials, {"passages": "x " * 3000}])
-    assert ("Lima" in short, too_long) == (True, "")
+def test_a_local_writer_replies_as_transformers_does(smollm, tmp_path):
+    material = {"passages": ["The Zorn ends in the Baltic Sea."], "question": "Into which sea does the Zorn flow?"}
+    replies = local_writer(str(smollm), tmp_path / "saved")(READER, [material, {"passages": "x " * 3000}])
+    generate = transformers.pipeline("text-generation", str(smollm), dtype="float32", do_sample=False)
+    (expected,) = generate(READER.chat(material), return_full_text=False)
+    assert replies == [expected["generated_text"], ""] == ["Baltic Sea", ""]
 
 
 @pytest.mark.slow
