@@ -11,7 +11,7 @@ def keep_freed_memory() -> None:
 
     On a CPU, XLA allocates its scratch memory anew for every call. By default glibc maps each such block and unmaps it
     again, so every page of it faults each time. Only the main arena can hold large blocks, hence the single arena.
-    Blocks of a gigabyte or more are still mapped, as smaller ones would split them once they are free, and the heap grow.
+    Blocks of a gigabyte or more are still mapped. Once free, they would be split by smaller ones, and the heap grow.
     """
     if platform.libc_ver()[0] == "glibc":
         for option, value in ((_ARENA_MAX, 1), (_MMAP_THRESHOLD, 2**30), (_TRIM_THRESHOLD, 2**31 - 1)):
