@@ -1,5 +1,6 @@
 """The library groups a corpus's passages into documents, and gives each document its split and its place."""
 
+import functools
 import logging
 import random
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ from boundary_jax.trajectory import Passage
 from boundary_jax.urls import is_url
 
 SPLITS = ("train", "validation", "test")
-_LEAST_DOCUMENTS = 10
+_LEAST_DOCUMENTS, _SEARCHES_KEPT = 10, 256
 _SPLIT_CYCLE = ("test", "validation", *["train"] * 8)
 
 log = logging.getLogger(__name__)
@@ -29,7 +30,9 @@ def _section(passage: Passage) -> str:
 class Library:
     def __init__(self, index: LocalIndex, held_out_share: float, seed: int) -> None:
         """About `held_out_share` of each split's documents are kept out of the training corpus."""
-        self._index, self.passages = index, index.passages
+        self.passages = index.passages
+        # Several checks search for the same question, within one lot.
+        self._search = functools.lru_cache(_SEARCHES_KEPT)(lambda query, count: index.search([query], count)[0])
         for self.document_of in (_file_or_title, _section):
             if len(documents := sorted(set(map(self.document_of, self.passages)))) >= _LEAST_DOCUMENTS:
                 break
@@ -50,4 +53,4 @@ class Library:
         return self.document_of(passage) in self._held_out
 
     def nearest(self, query: str, count: int) -> Sequence[Passage]:
-        return self._index.search([query], count)[0]
+        return self._search(query, count)

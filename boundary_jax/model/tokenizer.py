@@ -22,7 +22,7 @@ class Tokenizer:
         if not (folder / "tokenizer.json").is_file():
             raise InputError(f"the model in {folder} has no tokenizer.json")
         self._chat = ChatTemplate(folder, thinking)
-        self._render = cache(self._render_chat)
+        self._render = cache(lambda template, tools="": self._around_question(chat_messages(template), tools))
         # transformers rebuilds the pipeline from its own class, and can drop a step that the file has.
         self._full = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
         # tokenizer_config.json may add more tokens.
@@ -66,7 +66,7 @@ class Tokenizer:
 
     def encode_chat(self, earlier: Sequence[Mapping[str, object]], untrusted: str) -> Tokens:
         """Encodes trusted messages, and then one from the user."""
-        before, _, after = self._chat.apply([*earlier, {"role": "user", "content": QUESTION}]).partition(QUESTION)
+        before, after = self._around_question([*earlier, {"role": "user", "content": QUESTION}])
         return self.encode_around(before, untrusted, after)
 
     def encode_reply(self, before: str, untrusted: str, after: str) -> Tokens:
@@ -110,9 +110,9 @@ class Tokenizer:
         pairs = zip(encoding.ids, encoding.offsets, strict=True)
         return [untrusted[start:end] for token, (start, end) in pairs if token == self._chat.unknown]
 
-    def _render_chat(self, template: str, tools: str = "") -> tuple[str, str]:
+    def _around_question(self, messages: Sequence[Mapping[str, object]], tools: str = "") -> tuple[str, str]:
         """Returns the rendered chat before and after the question."""
-        chat = self._chat.apply(chat_messages(template), tools)
+        chat = self._chat.apply(messages, tools)
         if chat.count(QUESTION) != 1:
             raise InputError("the model's chat template does not show the question exactly once")
         before, _, after = chat.partition(QUESTION)
