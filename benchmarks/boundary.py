@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 from absl import app, flags, logging
-from tabulate import tabulate
+from intervals import RESAMPLES, cell, metrics, print_scores, read_answers, table
 
 import boundary_jax
 from boundary_jax.api import Answer, SearchAgent
@@ -24,7 +24,6 @@ from boundary_jax.config import load_config
 from boundary_jax.data.jsonl import read_records, write_records
 from boundary_jax.data.questions import question_record, read_questions, split_questions
 from boundary_jax.evaluation.dials import Dials
-from boundary_jax.evaluation.metrics import reliability
 from boundary_jax.protocol import first_block
 from boundary_jax.rewards.answers import exact_match
 from boundary_jax.runs.allocator import keep_freed_memory
@@ -42,7 +41,6 @@ OFF = flags.DEFINE_float(
 KIND = flags.DEFINE_string("kind", None, "A key of the test rows' `metadata`, within whose values skipping is checked.")
 
 OURS, OURS_OFF, GRPO, THRESHOLDS = "counterfactual", "counterfactual, abstention off", "grpo", "grpo + thresholds"
-RESAMPLES = 2000
 COSTS = [n / 200 for n in range(10, 201)]
 
 
@@ -132,14 +130,6 @@ def train_and_test(name: str, seed: int, output: Path) -> None:
     write_records(output / f"{name}.{seed}.test.jsonl", answers(agent, test, asked))
 
 
-def read_answers(output: Path, split: str) -> dict[str, dict[int, pd.DataFrame]]:
-    found: dict[str, dict[int, pd.DataFrame]] = {}
-    for path in sorted(output.glob(f"*.{split}.jsonl")):
-        name, seed, *_ = path.name.split(".")
-        found.setdefault(name, {})[int(seed)] = pd.DataFrame(row for _, row in read_records(path))
-    return found
-
-
 def skipping(rows: pd.DataFrame, searches: float) -> pd.DataFrame:
     """Answers the surest first drafts from memory, as many as bring the mean down to `searches`. It reads no gold."""
     rows = rows.sort_values("first_logprob", ascending=False, kind="stable")
@@ -160,39 +150,7 @@ def with_thresholds(test: pd.DataFrame, validation: pd.DataFrame, searches: floa
     return abstaining(skipping(test, searches), best)
 
 
-def metrics(seeds: Sequence[pd.DataFrame], resamples: int = 0) -> dict[str, np.ndarray]:
-    """Returns each metric's mean over the seeds: on the questions as they are, and then on each resample."""
-    size = len(seeds[0])
-    drawn = np.random.default_rng(0).multinomial(size, np.full(size, 1 / size), resamples)
-    weights = np.vstack([np.ones(size), drawn]) / size
-    right, abstained, searches = (
-        weights @ np.transpose([rows[name].to_numpy(float) for rows in seeds])
-        for name in ("right", "abstained", "searches")
-    )
-    percent = {"accuracy": right, "abstains": abstained, **reliability(right, right, abstained)}
-    return {name: 100 * values.mean(1) for name, values in percent.items()} | {"searches": searches.mean(1)}
-
-
-def cell(values: np.ndarray, digits: int = 1, sign: str = "") -> str:
-    low, high = np.percentile(values[1:], [2.5, 97.5])
-    return f"{values[0]:{sign}.{digits}f} [{low:.{digits}f}, {high:.{digits}f}]"
-
-
-def table(rows: list[dict]) -> None:
-    print(tabulate(rows, "keys", "github", disable_numparse=True), end="\n\n")
-
-
-def print_scores(tests: dict[str, dict[int, pd.DataFrame]]) -> None:
-    rows = []
-    for name, seeds in tests.items():
-        found = metrics(list(seeds.values()), RESAMPLES)
-        each = ", ".join(
-            f"{m['reliability'][0]:.1f} at {m['searches'][0]:.2f}" for m in map(metrics, zip(seeds.values()))
-        )
-        cells = {metric: cell(values, 1 + (metric == "searches")) for metric, values in found.items()}
-        rows.append({"config": name, **cells, "reliability by seed": each})
-    table(rows)
-
+def print_gaps(tests: dict[str, dict[int, pd.DataFrame]]) -> None:
     rows = []
     for ours, other in itertools.product((OURS, OURS_OFF), tests):
         shared = sorted(tests.get(ours, {}).keys() & tests[other].keys())
@@ -234,6 +192,7 @@ def main(_: list[str]) -> None:
         rival = with_thresholds(tests[GRPO][seed], validations[GRPO][seed], tests[OURS][seed].searches.mean())
         tests.setdefault(THRESHOLDS, {})[seed] = rival
     print_scores(tests)
+    print_gaps(tests)
     if OURS in tests:
         kinds = {row["id"]: row["metadata"][KIND.value] for _, row in read_records(TEST.value)} if KIND.value else {}
         print_skipping(list(tests[OURS].values()), lambda identity: kinds.get(identity, ""))

@@ -30,7 +30,8 @@ def _assistant(reply: str) -> dict[str, str]:
 
 
 def _quiz(question: str, answer: str) -> str:
-    return f"Question: {question}\nAnswer: {answer}"
+    """The answer comes first. A small writer that starts with its question often asks one with no short answer."""
+    return f"Answer: {answer}\nQuestion: {question}"
 
 
 ONE_HOP = Brief(

@@ -8,9 +8,9 @@ from boundary_jax.rewards.answers import holds_answer, normalize
 from boundary_jax.trajectory import Passage
 
 _ANSWER_WORDS, _QUESTION_WORDS, _ALIKE = 5, range(4, 61), 0.7
-_REPLY = re.compile(
-    r'question\W*:[\s*"]*(?P<question>.+?\?)[\s*",]*\banswer\W*:[ \t*"]*(?P<answer>[^\n]+)', re.IGNORECASE
-)
+# The briefs show the answer first, but a writer may use either order, and Markdown or JSON.
+_QUESTION = re.compile(r'\bquestion\W*:[\s*"]*(.+?\?)', re.IGNORECASE)
+_ANSWER = re.compile(r'\banswer\W*:[ \t*"]*(.+?)(?=\W*\bquestion\W*:|$)', re.IGNORECASE | re.MULTILINE)
 _LEANING = re.compile(
     r"\b(?:(?:the|this|that|these|given|above|following) (?:passage|text|document|article|excerpt|context|section|page"
     r"|paragraph|table|example|figure|author|study|chapter)s?\b(?! of)|mentioned|described|above|below|following"
@@ -29,9 +29,10 @@ class Candidate:
 
 
 def read_reply(reply: str, evidence: tuple[Passage, ...], first_hop: Candidate | None = None) -> Candidate | None:
-    if not (found := _REPLY.search(reply.rpartition("</think>")[2])):
+    said = reply.rpartition("</think>")[2]
+    if not ((question := _QUESTION.search(said)) and (answer := _ANSWER.search(said))):
         return None
-    return Candidate(found["question"].strip(), found["answer"].strip(' \t*".}'), evidence, first_hop)
+    return Candidate(question[1].strip(), answer[1].strip(' \t\r*".},'), evidence, first_hop)
 
 
 def text_of(passage: Passage) -> str:

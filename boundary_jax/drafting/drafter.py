@@ -22,23 +22,23 @@ _LOT, _DISTRACTORS, _DEPTH, _LEAST_WORDS, _LEAST_F1 = 64, 4, 20, 5, 0.8
 class Drafter:
     def __init__(self, library: Library, writer: Writer, two_hop_share: float, seed: int) -> None:
         self._library, self._writer, self._two_hop_share = library, writer, two_hop_share
-        self._rng, self._duplicates = random.Random(seed), Duplicates()
+        self._seed, self._duplicates = seed, Duplicates()
         self.written, self.removed = 0, Counter[str]()
 
     def questions(self) -> Iterator[Candidate]:
         """Yields the kept questions, until every passage has had one written about it."""
-        passages = self._library.passages
-        shuffled = (passages[row] for row in self._rng.sample(range(len(passages)), len(passages)))
+        passages, rng = self._library.passages, random.Random(self._seed)
+        shuffled = (passages[row] for row in rng.sample(range(len(passages)), len(passages)))
         usable = (passage for passage in shuffled if len(normalize(passage.text).split()) >= _LEAST_WORDS)
         for lot in itertools.batched(usable, _LOT, strict=False):
             replies = self._writer(ONE_HOP, [{"title": passage.title, "passage": passage.text} for passage in lot])
             kept = self._checked([read_reply(reply, (passage,)) for reply, passage in zip(replies, lot, strict=True)])
             kept += self._two_hops(kept)
-            self._rng.shuffle(kept)
+            rng.shuffle(kept)
             yield from kept
 
     def _two_hops(self, first_hops: Sequence[Candidate]) -> list[Candidate]:
-        tried = [first for first in first_hops if self._rng.random() < self._two_hop_share]
+        tried = [first for first in first_hops if self._rng(first, "hops").random() < self._two_hop_share]
         pairs = [(first, second) for first in tried if (second := self._second_passage(first))]
         materials = [{"subject": first.answer, "clue": first.question, "passage": p.text} for first, p in pairs]
         replies = zip(self._writer(TWO_HOPS, materials), pairs, strict=True)
@@ -92,7 +92,11 @@ class Drafter:
         others = [p for p in self._library.nearest(candidate.question, _DEPTH) if p not in candidate.evidence]
         distractors = [p for p in others if not holds_answer(text_of(p), candidate.answer)][:_DISTRACTORS]
         shown = [text_of(passage).strip() for passage in (*candidate.evidence, *distractors)]
-        return self._rng.sample(shown, len(shown))
+        return self._rng(candidate, "order").sample(shown, len(shown))
+
+    def _rng(self, candidate: Candidate, use: str) -> random.Random:
+        """A question's draws depend on no other question, so its saved replies outlast a change to the others."""
+        return random.Random(f"{self._seed} {use} {candidate.question}")
 
 
 def _recovers(reply: str, answer: str) -> bool:

@@ -1,5 +1,6 @@
 """A writer follows one brief on many pieces of material. Its replies are saved, so a rerun asks nothing twice."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from boundary_jax.runs.policy import untrained_policy
 
 KEY_VARIABLE = "WRITER_API_KEY"
 _REMOTE_TOKENS = 2048  # A model may reason before it replies.
-_CONTEXT, _LOCAL_TOKENS, _CONCURRENCY = 2048, 80, 16
+_CONTEXT, _LOCAL_TOKENS, _CONCURRENCY, _CACHE_TOKENS = 2048, 80, 64, 16384
 
 type Writer = Callable[[Brief, Sequence[Material]], list[str]]
 
@@ -30,24 +31,27 @@ def remote_writer(url: str, model: str, saved: Path) -> Writer:
 def local_writer(name: str, saved: Path) -> Writer:
     keep_compiled_programs()
     tokenizer, policy = Tokenizer(folder := find_model(name), thinking=False), untrained_policy(schema.Model(), folder)
-    engine, weights = JaxEngine(policy.spec, tokenizer, _CONTEXT, _CONCURRENCY), identity.weights_digest(folder)
+    engine = JaxEngine(policy.spec, tokenizer, _CONTEXT, _CONCURRENCY, cache_tokens=_CACHE_TOKENS)
+    weights = identity.weights_digest(folder)
     engine.load(policy.weights, 0)
 
     def ask(chats: Sequence[Messages], save: Callable[[Messages, str], None]) -> None:
-        waiting, running = list(enumerate(chats))[::-1], 0
+        prompts = [tokenizer.encode_chat(chat[:-1], chat[-1]["content"]) for chat in chats]
+        # The cache holds the brief once, so short passages run 64 at a time, and long ones as many as fit.
+        shared = sum(1 for _ in itertools.takewhile(lambda ids: len(set(ids)) == 1, zip(*prompts, strict=False)))
+        waiting, running = list(enumerate(prompts))[::-1], dict[int, int]()
         while waiting or running:
-            while waiting and running < _CONCURRENCY:
-                number, chat = waiting.pop()
-                tokens = tokenizer.encode_chat(chat[:-1], chat[-1]["content"])
+            while waiting and len(running) < _CONCURRENCY and sum(running.values()) + _CONTEXT <= _CACHE_TOKENS:
+                number, tokens = waiting.pop()
                 if len(tokens) + _LOCAL_TOKENS > _CONTEXT:
                     save(chats[number], "")  # The passage then gives no question.
                 else:
                     engine.submit([Request(number, tokens, _LOCAL_TOKENS, (), (number,))])
-                    running += 1
+                    running[number] = len(tokens) - shared + _LOCAL_TOKENS
             for reply in engine.collect():
                 if isinstance(reply, Failure):
                     raise reply.error
-                running -= 1
+                del running[reply.rollout]
                 save(
                     chats[reply.rollout],
                     tokenizer.decode(reply.tokens[: -1 if reply.finish is Finish.END_OF_TURN else None]),

@@ -47,8 +47,15 @@ def _cut(chunks: Sequence[_Chunk], length: int) -> list[_Chunk]:
 
 class JaxEngine:
     def __init__(
-        self, spec: ModelSpec, tokenizer: Tokenizer, context: int, concurrency: int, cache_dtype: str = "bfloat16"
+        self,
+        spec: ModelSpec,
+        tokenizer: Tokenizer,
+        context: int,
+        concurrency: int,
+        cache_dtype: str = "bfloat16",
+        cache_tokens: int | None = None,
     ) -> None:
+        """The cache fits `concurrency` whole contexts. A caller that sets `cache_tokens` must keep within them."""
         self.concurrency = concurrency
         self._tokenizer = tokenizer
         self._vocab_size = spec.architecture.vocab_size
@@ -56,7 +63,7 @@ class JaxEngine:
         # Short chunks waste less on padding; long ones read a long context less often.
         self._chunk_length = 16 if context <= 2048 else 64
         self._decode_rows = sorted({max(1, concurrency * sixteenths // 16) for sixteenths in (1, 2, 4, 8, 12, 16)})
-        self._slots = concurrency * context + 1
+        self._slots = (cache_tokens or concurrency * context) + 1
         self._model = CachedModel(spec, self._slots, cache_dtype)
         self._version = 0
         # Most tokens lack the last character of every stop string, and need no decoding in context.
