@@ -10,7 +10,7 @@ from boundary_jax.trajectory import Passage
 _ANSWER_WORDS, _QUESTION_WORDS, _ALIKE = 5, range(4, 61), 0.7
 # The briefs show the answer first, but a writer may use either order, and Markdown or JSON.
 _QUESTION = re.compile(r'\bquestion\W*:[\s*"]*(.+?\?)', re.IGNORECASE)
-_ANSWER = re.compile(r'\banswer\W*:[ \t*"]*(.+?)(?=\W*\bquestion\W*:|$)', re.IGNORECASE | re.MULTILINE)
+_ANSWER = re.compile(r'\banswer\W*:[ \t*"]*(.+?)(?=[\s*",]*\bquestion\W*:|$)', re.IGNORECASE | re.MULTILINE)
 _LEANING = re.compile(
     r"\b(?:(?:the|this|that|these|given|above|following) (?:passage|text|document|article|excerpt|context|section|page"
     r"|paragraph|table|example|figure|author|study|chapter)s?\b(?! of)|mentioned|described|above|below|following"
