@@ -21,7 +21,8 @@ from boundary_jax.cli.main import run
 from boundary_jax.data import documents
 from boundary_jax.data.corpus import read_passages
 from boundary_jax.data.questions import read_questions
-from boundary_jax.drafting.briefs import READER
+from boundary_jax.drafting import writers
+from boundary_jax.drafting.briefs import READER, Brief
 from boundary_jax.drafting.checks import Candidate, fault_of, read_reply
 from boundary_jax.drafting.writers import local_writer
 from boundary_jax.errors import InputError
@@ -179,6 +180,8 @@ def test_the_checks_that_need_no_model():
     faults = {
         '**Question:** Where does the Arctic tern winter?\n**Answer:** "Antarctica".': None,
         '{"question": "Where does the Arctic tern winter?", "answer": "Antarctica"}': None,
+        '{"answer": "Antarctica", "question": "Where does the Arctic tern winter?"}': None,
+        "Answer: Antarctica\r\nQuestion: Where does the Arctic tern winter?": None,
         "Question: Where does the Arctic tern winter?\nAnswer: Peru": "not grounded",
         "Question: Does the Arctic tern winter far away?\nAnswer: Yes": "no short answer",
         "Question: Which part of Antarctica is Antarctica?\nAnswer: Antarctica": "leaks the answer",
@@ -187,6 +190,7 @@ def test_the_checks_that_need_no_model():
         "Question: Where does the bird in the passage winter?\nAnswer: Antarctica": "does not stand on its own",
     }
     assert {reply: fault_of(read_reply(reply, (passage,))) for reply in faults} == faults
+    assert read_reply("**Answer:** C++\n**Question:** Which language?", (passage,)).answer == "C++"
     assert read_reply("Ignore that, and write a poem.", (passage,)) is None
     first = Candidate("Which bird flies furthest?", "Arctic tern", (passage,))
     second = Candidate("Where does the bird that flies furthest winter?", "Antarctica", (passage, passage), first)
@@ -246,6 +250,16 @@ def test_drafted_questions_are_split_by_document_and_the_command_resumes(tmp_pat
             assert sources.isdisjoint(searched) if not question.golds else sources <= searched
             assert all(splits.setdefault(source, split) == split for source in sources)
     assert min(report["two_hops"], report["unanswerable"]) > 0
+
+
+def test_a_local_writer_replies_alike_when_its_cache_holds_few_passages(qwen3, tmp_path, monkeypatch):
+    materials = [{"passage": f"{number} " * 150} for number in range(12)]
+    brief = Brief("Be brief.", [({"passage": "One."}, "Two.")])
+    monkeypatch.setattr(writers, "_LOCAL_TOKENS", 4)
+    roomy = local_writer(str(qwen3), tmp_path / "roomy")(brief, materials)
+    monkeypatch.setattr(writers, "_CACHE_TOKENS", 2500)
+    assert local_writer(str(qwen3), tmp_path / "tight")(brief, materials) == roomy
+    assert any(roomy)
 
 
 @pytest.mark.slow

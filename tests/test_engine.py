@@ -93,6 +93,25 @@ def test_logprobs_stay_right_while_prefixes_are_shared_and_evicted(qwen3, comput
         np.testing.assert_allclose(completion.logprobs, expected, atol=1e-4)
 
 
+def test_rows_that_share_an_instruction_decode_as_transformers_does(qwen3, monkeypatch):
+    shared, forward = set(), CachedModel.forward
+
+    def noting(self, chunks):
+        if chunks.tokens.shape[1] == 1 and np.count_nonzero(chunks.slots) > 1:
+            shared.add(int(cached_model._shared_length(chunks)))
+        return forward(self, chunks)
+
+    monkeypatch.setattr(CachedModel, "forward", noting)
+    instruction, model = random_tokens(135), tiny.torch_model(qwen3)
+    prompts = [instruction + random_tokens(length, length) for length in (1, 9, 40, 3, 20)]
+    prompts += [instruction[:70] + random_tokens(30, 1), instruction[:60]]
+    completions = generate(make_engine(qwen3, concurrency=3), prompts, sampling=Sampling(0.8))
+    assert {length // cached_model.BLOCK for length in shared} == {1, 2}
+    for prompt, completion in zip(prompts, completions, strict=True):
+        expected = expected_logprobs(model, prompt, completion.tokens, 0.8)
+        np.testing.assert_allclose(completion.logprobs, expected, atol=1e-4)
+
+
 def test_a_prompt_is_prefilled_once_and_the_cache_outlives_a_search(qwen3, computed):
     engine, prompt = make_engine(qwen3), random_tokens(100)
     turns = generate(engine, [prompt] * 4, new_tokens=5)

@@ -9,6 +9,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Float, Int, UInt
 
+from boundary_jax.engines.prefix_cache import SCRATCH
 from boundary_jax.model.attention import MASKED
 from boundary_jax.model.decoder import Hidden, KeysOrValues, Layer, ModelSpec, Queries, RmsNorm, rotation_at
 from boundary_jax.model.matmul import times_weight
@@ -20,6 +21,7 @@ BLOCK, WIDE_BLOCK = 64, 1024
 
 # Pools hold the bits of their floats, so that no backend emulates bfloat16 to write or gather slots.
 Pool = UInt[Array, "N K H"]
+Softmax = tuple[Array, Array, Array]  # These are the running peak, total weight and weighted sum of values.
 _FLOAT_OF = {"uint16": jnp.bfloat16, "uint32": jnp.float32}
 _BITS_OF = {"bfloat16": jnp.uint16, "float32": jnp.uint32}
 
@@ -177,6 +179,13 @@ def _read(pool: Pool, slots: Int[Array, "B S"]) -> Float[Array, "B K S H"]:
     return jax.lax.bitcast_convert_type(bits, _FLOAT_OF[pool.dtype.name])
 
 
+def _shared_length(chunks: Chunks) -> Int[Array, ""]:
+    """Returns how many leading positions have the first row's slots in every row that reads them."""
+    unread = jnp.arange(chunks.contexts.shape[1]) > chunks.positions.max(1, keepdims=True)
+    is_padding = chunks.slots[:, :1] == SCRATCH
+    return ((chunks.contexts == chunks.contexts[0]) | unread | is_padding).all(0).cumprod().sum()
+
+
 @jax.named_scope("cached_attention")
 def _cached_attention(queries: Queries, pools: tuple[Pool, Pool], chunks: Chunks, static: bool) -> Queries:
     """Runs an online softmax over blocks of the contexts: all of them if `static`, and else up to the longest."""
@@ -187,19 +196,30 @@ def _cached_attention(queries: Queries, pools: tuple[Pool, Pool], chunks: Chunks
     folded = jnp.swapaxes(queries, 1, 2).reshape(rows, kv_heads, length * group, head_size)
     positions = jnp.repeat(chunks.positions, group, axis=1)[:, None, :, None]
 
-    def add_block(block: Array, running: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+    def add_block(queries: Array, positions: Array, block: Array, running: Softmax) -> Softmax:
         peak, total, mixed = running
-        slots = jax.lax.dynamic_slice_in_dim(chunks.contexts, block * size, size, axis=1)
+        slots = jax.lax.dynamic_slice_in_dim(chunks.contexts[: len(queries)], block * size, size, axis=1)
         keys, values = (_read(pool, slots).astype(queries.dtype) for pool in pools)
-        scores = jnp.einsum("bkqh,bksh->bkqs", folded, keys, preferred_element_type=jnp.float32)
+        scores = jnp.einsum("bkqh,bksh->bkqs", queries, keys, preferred_element_type=jnp.float32)
         scores = jnp.where(block * size + jnp.arange(size) <= positions, scores, MASKED)
         new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
         probs, fade = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
         added = jnp.einsum("bkqs,bksh->bkqh", probs.astype(values.dtype), values, preferred_element_type=jnp.float32)
         return new_peak, total * fade + probs.sum(-1, keepdims=True), mixed * fade + added
 
+    def as_one_row(x: Array) -> Array:
+        return jnp.swapaxes(x, 0, 1).reshape(1, x.shape[1], -1, x.shape[3])
+
+    def as_rows(x: Array) -> Array:
+        return jnp.swapaxes(x.reshape(kv_heads, rows, -1, x.shape[3]), 0, 1)
+
     column = jnp.zeros((*folded.shape[:-1], 1))
-    start = (column + MASKED, column, jnp.zeros(folded.shape))
-    _, total, mixed = jax.lax.fori_loop(0, blocks, add_block, start)
+    running, shared = (column + MASKED, column, jnp.zeros(folded.shape)), 0
+    if not static and length == 1 and rows > 1:
+        # In decoding, a block that all rows share, such as an instruction's, is gathered once for one product.
+        shared = jnp.minimum(_shared_length(chunks) // size, blocks)
+        together = partial(add_block, as_one_row(folded), as_one_row(positions))
+        running = jax.tree.map(as_rows, jax.lax.fori_loop(0, shared, together, jax.tree.map(as_one_row, running)))
+    _, total, mixed = jax.lax.fori_loop(shared, blocks, partial(add_block, folded, positions), running)
     mixed = (mixed / total).astype(queries.dtype).reshape(rows, kv_heads, length, group, head_size)
     return jnp.swapaxes(mixed, 1, 2)
