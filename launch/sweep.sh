@@ -25,7 +25,19 @@ done
 systems=naive_rag,adaptive_rag,dragin,search_o1,hiprag,stepsearch,arpo,aepo_forks
 "$venv/bin/boundary-jax" sweep --output="$folder/systems" --configs="grpo,saas,akbe,counterfactual,$systems"
 
-mkdir -p "$results"/{joint,systems}
+configs=counterfactual
+for change in span_weight=0 decision_weight=0 explore=1 greedy_share=0; do
+  configs+=",counterfactual method.$change"
+done
+signals="'preference','probability','evidence','decoding',"
+for name in preference probability evidence decoding; do
+  configs+=",\"no_$name=counterfactual method.signals=(${signals/"'$name',"/})\""
+done
+"$venv/bin/boundary-jax" sweep --output="$folder/counterfactual" --configs="$configs" --seeds=14,15,16 \
+  --config.token_budget=200000 --config.steps=1000 --config.validation.every=1000
+
+mkdir -p "$results"/{joint,systems,counterfactual}
+cp "$folder"/counterfactual/{tables.md,scores.csv} "$results/counterfactual"
 cp "$folder"/systems/{tables.md,scores.csv} "$results/systems"
 cp "$folder"/papers/{tables.md,scores.csv,training.png,overview.png,sensitivity.png} "$results"
 cp "$folder"/joint/{tables.md,scores.csv} "$results/joint"

@@ -176,7 +176,7 @@ def test_an_index_takes_in_changes_embeds_only_those_and_survives_a_crash(tmp_pa
 
 
 def test_the_checks_that_need_no_model():
-    passage = Passage("Tern", "The Arctic tern winters in Antarctica, near the long southern coast of it.")
+    passage = Passage("Tern", "The Arctic tern winters in Antarctica, near the long southern coast (Figure 2).")
     faults = {
         '**Question:** Where does the Arctic tern winter?\n**Answer:** "Antarctica".': None,
         '{"question": "Where does the Arctic tern winter?", "answer": "Antarctica"}': None,
@@ -186,6 +186,9 @@ def test_the_checks_that_need_no_model():
         "Question: Does the Arctic tern winter far away?\nAnswer: Yes": "no short answer",
         "Question: Which part of Antarctica is Antarctica?\nAnswer: Antarctica": "leaks the answer",
         "Question: Which long coast is the tern near?\nAnswer: long southern coast": "leaks the answer",
+        "Question: Which coasts does the tern like?\nAnswer: coast": "leaks the answer",
+        "Question: What is an example of a cold place?\nAnswer: Antarctica": "has many answers",
+        "Question: What shows where terns winter?\nAnswer: Figure 2": "does not stand on its own",
         "Question: Where does the Arctic tern winter, and why?\nAnswer: Antarctica": "asks two things",
         "Question: Where does the bird in the passage winter?\nAnswer: Antarctica": "does not stand on its own",
     }

@@ -3,6 +3,8 @@
 import re
 from dataclasses import dataclass
 
+import Stemmer
+
 from boundary_jax.retrieval.bm25 import STOP_WORDS
 from boundary_jax.rewards.answers import holds_answer, normalize
 from boundary_jax.trajectory import Passage
@@ -14,10 +16,13 @@ _ANSWER = re.compile(r'\banswer\W*:[ \t*"]*(.+?)(?=[\s*",]*\bquestion\W*:|$)', r
 _LEANING = re.compile(
     r"\b(?:(?:the|this|that|these|given|above|following) (?:passage|text|document|article|excerpt|context|section|page"
     r"|paragraph|table|example|figure|author|study|chapter)s?\b(?! of)|mentioned|described|above|below|following"
-    r"|this|these|he|she|they)\b",
+    r"|information (?:provided|given)|this|these|he|she|they)\b",
     re.IGNORECASE,
 )
 _SECOND_QUESTION = re.compile(r"\band (?:what|which|who|why|how|when|where)\b", re.IGNORECASE)
+_ONE_OF_MANY = re.compile(r"\b(?:what|which) (?:is|are|was|were) (?:another|an example|one|some)\b", re.IGNORECASE)
+_CROSS_REFERENCE = re.compile(r"(?:figure|table|section|chapter|equation) (?:\d|above|below)", re.IGNORECASE)
+_STEMMER = Stemmer.Stemmer("english")
 
 
 @dataclass(frozen=True)
@@ -39,20 +44,27 @@ def text_of(passage: Passage) -> str:
     return f"{passage.title} {passage.text}"
 
 
+def _stems(text: str) -> set[str]:
+    return set(_STEMMER.stemWords(list(set(normalize(text).split()) - STOP_WORDS)))
+
+
 def fault_of(candidate: Candidate) -> str | None:
     answer, first = normalize(candidate.answer), candidate.first_hop
     if not 0 < len(answer.split()) <= _ANSWER_WORDS or answer in ("yes", "no"):
         return "no short answer"
     if _SECOND_QUESTION.search(candidate.question):
         return "asks two things"
+    if _ONE_OF_MANY.search(candidate.question):
+        return "has many answers"
     if not holds_answer(candidate.evidence[-1].text, candidate.answer):
         return "not grounded"
     # An answer that is mostly the question's own words says nothing new.
-    telling = set(answer.split()) - STOP_WORDS
-    is_echo = 2 * len(telling.intersection(normalize(candidate.question).split())) > len(telling)
+    telling = _stems(candidate.answer)
+    is_echo = 2 * len(telling & _stems(candidate.question)) > len(telling)
     if is_echo or any(holds_answer(candidate.question, each.answer) for each in (candidate, first) if each):
         return "leaks the answer"
-    if _LEANING.search(candidate.question) or len(normalize(candidate.question).split()) not in _QUESTION_WORDS:
+    leans = _LEANING.search(candidate.question) or _CROSS_REFERENCE.match(candidate.answer)
+    if leans or len(normalize(candidate.question).split()) not in _QUESTION_WORDS:
         return "does not stand on its own"
     if first and holds_answer(text_of(candidate.evidence[0]), candidate.answer):
         return "needs only one hop"
