@@ -67,10 +67,11 @@ class Dials:
         if not self.calibration and (max_error or (cost is not None and not self.critic)):
             raise InputError(f"{'max_error' if max_error else 'search_cost'} needs a calibration, and {self._lacking}")
         if not (self.calibration or self.critic):
-            return self._play_uncalibrated
+            return functools.partial(self._if_searching, self._play_uncalibrated)
         threshold = self._threshold(max_error, cost) if max_error else 0.0
         decider = _Careful([self._decider(cost)], self.calibration or Calibration(), threshold)
-        return functools.partial(self._play, decider, recalls_first=cost is not None)
+        player = functools.partial(self._play, decider, recalls_first=cost is not None)
+        return functools.partial(self._if_searching, player)
 
     def explorer(self, costs: Sequence[float]) -> Player:
         """Returns what plays every draft that any threshold could reach, at the agent's own cost or one of these."""
@@ -99,9 +100,11 @@ class Dials:
             raise InputError(f"max_error={max_error:g} is not certified: the lowest is {lowest:.3f}, and {advice}")
         return point.threshold
 
+    def _if_searching(self, player: Player, episode: Episode) -> Coroutine[Trajectory]:
+        """A task that may not search is a probe of memory, which no dial steers."""
+        return player(episode) if episode.task.may_search else play(episode, self._agent.decider, None)
+
     def _play(self, decider: _Careful, episode: Episode, recalls_first: bool) -> Coroutine[Trajectory]:
-        if not episode.task.may_search:
-            return (yield from play(episode, self._agent.decider, None))
         if self.critic:
             rollout = yield from play_deciding(episode, decider)
         else:
@@ -123,8 +126,6 @@ class Dials:
 
     def _play_uncalibrated(self, episode: Episode) -> Coroutine[Trajectory]:
         """The confidence is the probability of the answer's tokens."""
-        if not episode.task.may_search:
-            return (yield from play(episode, self._agent.decider, None))
         decision = yield from own_rollout(self._agent, episode)
         rollout = decision.draft
         if rollout.decisions or not (
