@@ -214,7 +214,8 @@ def _cached_attention(queries: Queries, pools: tuple[Pool, Pool], chunks: Chunks
         return jnp.swapaxes(x.reshape(kv_heads, rows, -1, x.shape[3]), 0, 1)
 
     column = jnp.zeros((*folded.shape[:-1], 1))
-    running, shared = (column + MASKED, column, jnp.zeros(folded.shape)), 0
+    running = (column + MASKED, column, jnp.zeros(folded.shape))
+    shared: Array | int = 0
     if not static and length == 1 and rows > 1:
         # In decoding, a block that all rows share, such as an instruction's, is gathered once for one product.
         shared = jnp.minimum(_shared_length(chunks) // size, blocks)
