@@ -16,13 +16,14 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 from absl import app, flags, logging
+from agents import train_once
 from intervals import RESAMPLES, cell, metrics, print_scores, read_answers, table
 
 import boundary_jax
 from boundary_jax.api import Answer, SearchAgent
 from boundary_jax.config import load_config
 from boundary_jax.data.jsonl import read_records, write_records
-from boundary_jax.data.questions import question_record, read_questions, split_questions
+from boundary_jax.data.questions import read_questions, split_questions
 from boundary_jax.evaluation.dials import Dials
 from boundary_jax.protocol import first_block
 from boundary_jax.rewards.answers import exact_match
@@ -110,14 +111,10 @@ def lowest_cost(agent: SearchAgent, validation: Sequence[Question], searches: fl
 def train_and_test(name: str, seed: int, output: Path) -> None:
     if (output / f"{name}.{seed}.test.jsonl").exists():
         return
-    # The split is the run's own default. Its validations, which nothing here reads, are cut short to save time.
+    # The split is the run's own default.
     train, validation = split_questions([TRAIN.value], [], load_config(f"{name}:small").validation.held_out)
-    files = {"data.train": output / "train.jsonl", "data.eval": output / "few.jsonl"}
-    for path, questions in zip(files.values(), (train, validation[:16]), strict=True):
-        write_records(path, map(question_record, questions))
-    run, fields = output / f"{name}-{seed}", {**files, "retrieval.corpus": CORPUS.value, "seed": seed}
-    if not (run / "report.html").exists():
-        boundary_jax.train(f"{name}:small", run, fields | json.loads(OVERRIDES.value))
+    run, fields = output / f"{name}-{seed}", {"retrieval.corpus": CORPUS.value, "seed": seed}
+    train_once(f"{name}:small", run, train, validation, fields | json.loads(OVERRIDES.value))
 
     agent, test = boundary_jax.load(run), read_questions(TEST.value)
     if name == GRPO:

@@ -12,13 +12,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from absl import app, flags, logging
+from agents import FEW, train_once
 from intervals import RESAMPLES, cell, metrics, print_scores, read_answers, table
 
 import boundary_jax
 from boundary_jax.cache import cache_folder
 from boundary_jax.config import load_config
 from boundary_jax.data.jsonl import write_records
-from boundary_jax.data.questions import question_record, read_questions
+from boundary_jax.data.questions import read_questions
 from boundary_jax.drafting.briefs import READER
 from boundary_jax.drafting.checks import text_of
 from boundary_jax.drafting.writers import local_writer
@@ -36,7 +37,6 @@ RUNS = flags.DEFINE_list("runs", [], "Each is naive_rag, drafted or real, a colo
 OVERRIDES = flags.DEFINE_string("overrides", "{}", "Config fields for every run, as JSON.")
 
 CONFIG, NAIVE = "counterfactual:small", "naive_rag"
-_FEW = 16  # A run's validations, which nothing here reads, are cut short to save time.
 
 
 def row(question: Question, text: str | None, abstained: bool, searches: int) -> dict:
@@ -60,17 +60,13 @@ def naive_rag(test: Sequence[Question], output: Path) -> list[dict]:
 def trained(name: str, seed: int, test: Sequence[Question], output: Path) -> list[dict]:
     folder, run = Path(DRAFTED.value), output / f"{name}-{seed}"
     train, corpus = read_questions(folder / "train.jsonl", "train"), str(folder / "corpus.jsonl")
-    few = read_questions(folder / "validation.jsonl", "train")[:_FEW]
+    validation = read_questions(folder / "validation.jsonl", "train")
     if name == "real":
         real = read_questions(TRAIN.value, "train")
-        train, few, corpus = real[: len(train)], real[-_FEW:], CORPUS.value
-    files = {"data.train": output / f"{name}-train.jsonl", "data.eval": output / f"{name}-few.jsonl"}
-    for path, questions in zip(files.values(), (train, few), strict=True):
-        write_records(path, map(question_record, questions))
-    if not (run / "report.html").exists():
-        boundary_jax.train(
-            CONFIG, run, {**files, "retrieval.corpus": corpus, "seed": seed} | json.loads(OVERRIDES.value)
-        )
+        if len(real) < len(train) + FEW:
+            raise app.UsageError(f"--train has {len(real)} questions, and {len(train) + FEW} are needed")
+        train, validation, corpus = real[: len(train)], real[-FEW:], CORPUS.value
+    train_once(CONFIG, run, train, validation, {"retrieval.corpus": corpus, "seed": seed} | json.loads(OVERRIDES.value))
     asked = boundary_jax.load(run, overrides={"retrieval.corpus": CORPUS.value}).ask_all([q.text for q in test])
     return [row(q, a.text, a.abstained, len(a.searches)) for q, a in zip(test, asked, strict=True)]
 

@@ -1,19 +1,60 @@
-"""Steps of TRL's GRPOTrainer, with the episode in its `rollout_func`. compare.py starts this."""
+"""Steps of TRL's GRPOTrainer, with the episode in its `rollout_func`. compare.py starts this.
 
+With the setting `"openvino": "PATH/convert_hf_to_gguf.py"`, llama.cpp's script, it samples with OpenVINO GenAI.
+"""
+
+import itertools
 import json
+import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 
 import datasets
+import numpy as np
 import peft
 import torch
 import transformers
 import trl
 
-from workload import LockStep, Stopwatch, Workload, closing_tags, loss_mask
+from boundary_jax.engines.engine import Request
+
+from workload import Generate, LockStep, Stopwatch, Workload, closing_tags, loss_mask
 
 # The fastest found here; docs/performance.md lists what was tried.
 SETTINGS = {"micro_batch": 4, "generate_batch": 64, "attention": "sdpa", "cache": None, "merge": True}
+
+
+def openvino_sampler(converter: str, work: Workload) -> Generate:
+    """Samples with OpenVINO GenAI, and its prefix cache. It is never sent new weights, which favours the peer."""
+    import openvino
+    import openvino_genai as genai
+
+    scheduler, seeds = genai.SchedulerConfig(), itertools.count()
+    scheduler.cache_size, scheduler.max_num_batched_tokens, scheduler.enable_prefix_caching = 2, 4096, True
+    options = {"GGUF_READER": "FRONTEND", "INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f16"}
+    with tempfile.TemporaryDirectory() as scratch:
+        gguf = f"{scratch}/model.gguf"
+        subprocess.run([sys.executable, converter, work.model, "--outtype=f32", f"--outfile={gguf}"], check=True)
+        pipeline = genai.ContinuousBatchingPipeline(gguf, scheduler, "CPU", options)
+
+    def settings(request: Request) -> genai.GenerationConfig:
+        ends = set(work.env.tokenizer.end_tokens)
+        return genai.GenerationConfig(
+            max_new_tokens=request.max_new_tokens,
+            do_sample=True,
+            rng_seed=next(seeds),
+            ignore_eos=not ends,
+            stop_token_ids=ends,
+            stop_strings=set(request.stop),
+            include_stop_str_in_output=True,
+        )
+
+    def generate(requests: Sequence[Request]) -> list[list[int]]:
+        inputs = [openvino.Tensor(np.array([request.tokens], np.int64)) for request in requests]
+        return [result.m_generation_ids[0] for result in pipeline.generate(inputs, list(map(settings, requests)))]
+
+    return generate
 
 
 def main(name: str, run: str, base_model: str, dtype: str, changes: str = "{}") -> None:
@@ -50,12 +91,17 @@ def main(name: str, run: str, base_model: str, dtype: str, changes: str = "{}") 
             found |= zip((r.rollout for r in part), output[:, inputs.input_ids.shape[1] :].tolist(), strict=True)
         return [found[request.rollout] for request in requests]
 
+    converter = settings.get("openvino")
+    sampler, merges = (
+        (openvino_sampler(converter, work), False) if converter else (generate, rank and settings["merge"])
+    )
+
     def rollout(_: list, trainer: trl.GRPOTrainer) -> dict:
-        if rank and settings["merge"]:  # As TRL does for vLLM.
+        if merges:  # As TRL does for vLLM.
             trainer.model.merge_adapter()
         with torch.no_grad():
-            rollouts, rewards = work.sample(LockStep(generate, work.env.tokenizer, work.rollouts), watch.step)
-        if rank and settings["merge"]:
+            rollouts, rewards = work.sample(LockStep(sampler, work.env.tokenizer, work.rollouts), watch.step)
+        if merges:
             trainer.model.unmerge_adapter()
         watch.sampled(rollouts, rewards)
         return {

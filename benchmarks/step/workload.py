@@ -30,6 +30,8 @@ from boundary_jax.runs.folder import RunFolder
 from boundary_jax.runs.settings import resolve
 from boundary_jax.trajectory import Author, Question, Trajectory
 
+type Generate = Callable[[Sequence[Request]], Sequence[Sequence[int]]]
+
 
 class Kind(NamedTuple):
     """With `thought_tokens`, the model has no warm start, and rambles for that long in each of two turns."""
@@ -118,7 +120,7 @@ class _Rambling:
 class LockStep:
     """An engine for a peer, whose `generate(requests)` runs one batch to its end, as its own tool loop would."""
 
-    generate: Callable[[Sequence[Request]], Sequence[Sequence[int]]]
+    generate: Generate
     tokenizer: Tokenizer
     concurrency: int
 
