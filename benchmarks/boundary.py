@@ -16,8 +16,6 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 from absl import app, flags, logging
-from agents import train_once
-from intervals import RESAMPLES, cell, metrics, print_scores, read_answers, table
 
 import boundary_jax
 from boundary_jax.api import Answer, SearchAgent
@@ -29,6 +27,9 @@ from boundary_jax.protocol import first_block
 from boundary_jax.rewards.answers import exact_match
 from boundary_jax.runs.allocator import keep_freed_memory
 from boundary_jax.trajectory import Action, Decision, Question, Span
+
+from agents import train_once
+from intervals import RESAMPLES, cell, metrics, print_scores, read_answers, table
 
 TRAIN = flags.DEFINE_string("train", None, "A source of training questions.", required=True)
 TEST = flags.DEFINE_string("test", None, "A source of test questions.", required=True)

@@ -25,25 +25,37 @@ from boundary_jax.data.jsonl import read_records, write_records
 from boundary_jax.runs.folder import RunFolder
 
 from clients import ask
+from instant_chat import instant_chat
 
 QUESTIONS = flags.DEFINE_string("questions", None, "A JSON Lines file of questions.", required=True)
 CORPUS = flags.DEFINE_string("corpus", None, "A corpus.", required=True)
 _PROGRAM = (sys.executable, "-m", "boundary_jax")
 _BARE_JAX = (sys.executable, "-c", "import jax; jax.numpy.ones(1).block_until_ready()")
-_STEPS, _WORLD_QUESTIONS = 4, 200
-_COMMANDS = (
-    "--help",
-    "data --input=questions{n}.jsonl --output=read{n}.jsonl",
-    "index --corpus=corpus{n}.jsonl --output=index{n}",
-    "score --config=counterfactual --input=rollouts{n}.jsonl --output=scored{n}.jsonl",
-    "eval --workdir=run{n} --input=test{n}.jsonl --output=result{n}.json",
-    "table result{n}.json",
-    "report run{n} --output=report{n}.html",
-    "export --workdir=run{n} --output=export{n}",
-    "calibrate --workdir=run{n} --input=test{n}.jsonl",
-    "train --from=run{n} --workdir=fork{n} --config.steps={next_step}",
-    "plan --config=bapo --devices={devices}",
-)
+_STEPS, _WORLD_QUESTIONS, _DRAFTS = 4, 200, 300
+_EVAL = "eval --input=test{n}.jsonl "
+_COMMANDS = {
+    "--help": "--help",
+    "data": "data --input=questions{n}.jsonl --output=read{n}.jsonl",
+    "index": "index --corpus=corpus{n}.jsonl --output=index{n}",
+    "draft": "draft --corpus={corpus} --output=draft{n} --writer_url={chat} --writer_model=rule --questions={drafts}",
+    "score": "score --config=counterfactual --input=rollouts{n}.jsonl --output=scored{n}.jsonl",
+    "eval": _EVAL + "--workdir=run{n} --output=result{n}.json",
+    "eval with a judge": _EVAL + "--workdir=run{n} --output=judged{n}.json --judge_url={chat} --judge_model=rule",
+    **{
+        f"eval of {system}": _EVAL + f"--config={system}:world --output={system}{{n}}.json"
+        for system in ("naive_rag", "search_o1", "dragin")
+    },
+    "table": "table result{n}.json",
+    "report": "report run{n} --output=report{n}.html",
+    "export": "export --workdir=run{n} --output=export{n}",
+    "calibrate": "calibrate --workdir=run{n} --input=test{n}.jsonl",
+    "train --from": "train --from=run{n} --workdir=fork{n} --config.steps={next_step}",
+    **{
+        f"train {system}": f"train --config={system}:world --workdir={system}{{n}} --config.steps={{steps}}"
+        for system in ("grpo", "stepsearch", "hiprag", "arpo", "adaptive_rag")
+    },
+    "plan": "plan --config=bapo --devices={devices}",
+}
 
 
 def seconds(call: Callable, *arguments: object) -> float:
@@ -83,10 +95,11 @@ def write_inputs(run: RunFolder, size: int, questions: str, corpus: str) -> list
     return [row["question"] for row in inputs["test"]]
 
 
-def timings(run: RunFolder, size: int, texts: list[str]) -> Iterator[tuple[str, float]]:
-    for command in _COMMANDS:
-        words = command.format(n=size, next_step=size * _STEPS + 1, devices=8 if size == 1 else 64).split()
-        yield words[0], seconds(execute, *_PROGRAM, *words)
+def timings(run: RunFolder, size: int, texts: list[str], corpus: str, chat: str) -> Iterator[tuple[str, float]]:
+    sizes = {"n": size, "steps": size * _STEPS, "next_step": size * _STEPS + 1, "drafts": size * _DRAFTS}
+    for name, command in _COMMANDS.items():
+        values = {**sizes, "devices": 8 if size == 1 else 64, "corpus": corpus, "chat": chat}
+        yield name, seconds(execute, *_PROGRAM, *(word.format(**values) for word in command.split()))
     asking = (*_PROGRAM, "ask", f"--workdir={run.path}", *texts[:size])
     execute(*asking)  # This compiles its shapes.
     pairs = [(seconds(execute, *asking), seconds(execute, *_BARE_JAX)) for _ in range(3)]
@@ -110,10 +123,10 @@ def timings(run: RunFolder, size: int, texts: list[str]) -> Iterator[tuple[str, 
 def main(_: list[str]) -> None:
     logging.set_verbosity(logging.ERROR)
     files, table = list(map(os.path.abspath, (QUESTIONS.value, CORPUS.value))), collections.defaultdict(list)
-    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
+    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch), instant_chat() as chat:
         for size in (1, 10):
             print(watch_training(run := RunFolder(f"run{size}"), size * _STEPS), flush=True)
-            for name, taken in timings(run, size, write_inputs(run, size, *files)):
+            for name, taken in timings(run, size, write_inputs(run, size, *files), files[1], chat):
                 print(f"{name}, at {size}: {taken:.1f} s", file=sys.stderr)
                 table[name].append(taken)
     print(tabulate([(name, *row) for name, row in table.items()], ("", "small", "ten times"), "github", ".1f"))

@@ -12,8 +12,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from absl import app, flags, logging
-from agents import FEW, train_once
-from intervals import RESAMPLES, cell, metrics, print_scores, read_answers, table
 
 import boundary_jax
 from boundary_jax.cache import cache_folder
@@ -27,6 +25,9 @@ from boundary_jax.retrieval.sources import open_index
 from boundary_jax.rewards.answers import exact_match
 from boundary_jax.runs.allocator import keep_freed_memory
 from boundary_jax.trajectory import Question
+
+from agents import FEW, train_once
+from intervals import RESAMPLES, cell, metrics, print_scores, read_answers, table
 
 DRAFTED = flags.DEFINE_string("drafted", None, "The folder that `draft` wrote.", required=True)
 TRAIN = flags.DEFINE_string("train", None, "A source of real training questions.", required=True)

@@ -13,12 +13,13 @@ from pathlib import Path
 
 import numpy as np
 from absl import app, flags
-from intervals import table
 
 from boundary_jax.rewards import critic
 from boundary_jax.rewards.critic import SIGNALS, Critic, read_paths
 from boundary_jax.rewards.method import DECISIONS
 from boundary_jax.trajectory import Action
+
+from intervals import table
 
 WORKDIR = flags.DEFINE_string("workdir", None, "A run's folder.", required=True)
 FOLDS = 8

@@ -1,6 +1,7 @@
 """This is the client of an OpenAI-compatible chat endpoint, for the judge, the writer and the `openai` engine."""
 
 import sqlite3
+import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from multiprocessing.pool import ThreadPool
@@ -16,6 +17,7 @@ from boundary_jax.services import Endpoint, Retries, parse_url
 Messages = Sequence[Mapping[str, Any]]
 
 _SECONDS = 600
+_COMMIT_SECONDS = 1  # A commit waits for the disk, so replies that come faster than this share one.
 
 
 class ChatEndpoint:
@@ -67,19 +69,35 @@ def cached_replies(
     ask: Callable[[Sequence[Messages], Callable[[Messages, str], None]], None],
     cache: Path,
 ) -> list[str]:
-    """Returns the replies from `cache`, after `ask` has saved those that it lacks. An interruption loses none."""
+    """Returns the replies from `cache`, after `ask` has saved those that it lacks.
+
+    An error or an interruption loses none, and a kill only those of one second.
+    """
     keys = [digest(identity(chat)) for chat in chats]
     cache.parent.mkdir(parents=True, exist_ok=True)
-    with closing(sqlite3.connect(cache, timeout=60, isolation_level=None)) as store:
+    with closing(sqlite3.connect(cache, timeout=60)) as store:
         store.execute("CREATE TABLE IF NOT EXISTS replies (key TEXT PRIMARY KEY, reply TEXT)")
+        waiting, committed = dict[str, str](), time.monotonic()
 
         def saved(key: str) -> Any:
             return store.execute("SELECT reply FROM replies WHERE key = ?", (key,)).fetchone()
 
+        def commit() -> None:
+            nonlocal committed
+            with store:
+                store.executemany("INSERT OR REPLACE INTO replies VALUES (?, ?)", waiting.items())
+            waiting.clear()
+            committed = time.monotonic()
+
         def save(chat: Messages, reply: str) -> None:
-            text = reply.encode(errors="replace").decode()  # JSON can carry half a surrogate pair.
-            store.execute("INSERT OR REPLACE INTO replies VALUES (?, ?)", (digest(identity(chat)), text))
+            # JSON can carry half a surrogate pair.
+            waiting[digest(identity(chat))] = reply.encode(errors="replace").decode()
+            if time.monotonic() - committed >= _COMMIT_SECONDS:
+                commit()
 
         if missing := [chat for key, chat in dict(zip(keys, chats, strict=True)).items() if not saved(key)]:
-            ask(missing, save)
+            try:
+                ask(missing, save)
+            finally:
+                commit()
         return [saved(key)[0] for key in keys]
