@@ -14,7 +14,7 @@ from boundary_jax.model.attention import MASKED
 from boundary_jax.model.decoder import Hidden, KeysOrValues, Layer, ModelSpec, Queries, RmsNorm, rotation_at
 from boundary_jax.model.matmul import times_weight
 from boundary_jax.model.sharding import AnyMesh, engine_mesh, engine_sharding, pool_sharding, replicated
-from boundary_jax.model.weights import LAYERS, Weights, bind, compute_dtype, is_adapter, merged_weight, without_lora
+from boundary_jax.model.weights import LAYERS, Weights, bind, compute_dtype, merged_layer, without_lora
 
 # Attention reads the cache this many positions at a time, on a CPU and on an accelerator.
 BLOCK, WIDE_BLOCK = 64, 1024
@@ -126,10 +126,8 @@ def bucketed(chunks: Chunks) -> Chunks:
 @partial(jax.jit, static_argnames="spec")
 def _merged_copy(spec: ModelSpec, weights: Weights, layer: int | None) -> Weights:
     """Copies one layer, if the weights are stacked. Merging a whole stack would take several float32 copies of it."""
-    if layer is not None:
-        weights = {name: weight[layer] for name, weight in weights.items()}
-    names = [name for name in weights if not is_adapter(name)]
-    return {name: jnp.array(merged_weight(weights, name, spec.lora_scale), compute_dtype(name, spec)) for name in names}
+    merged = merged_layer(weights, layer, spec.lora_scale)
+    return {name: jnp.array(weight, compute_dtype(name, spec)) for name, weight in merged.items()}
 
 
 def _embed(embedding: Float[Array, "V D"], chunks: Chunks) -> tuple[Hidden, Chunks]:

@@ -29,8 +29,7 @@ from boundary_jax.model.weights import (
     LAYERS,
     Weights,
     compute_dtype,
-    is_adapter,
-    merged_weight,
+    merged_layer,
     sharded_shapes,
     weight_shapes,
 )
@@ -237,7 +236,7 @@ def stored_tensors(weights: Weights, spec: ModelSpec, dtype: str) -> Iterator[tu
     names = {name: _stored_names(name, spec.architecture) for name in stacked}
 
     def start(layer: int) -> Weights:
-        return jax.copy_to_host_async(_merged_layer(stacked, layer, spec.lora_scale, dtype))
+        return jax.copy_to_host_async(_stored_layer(stacked, layer, spec.lora_scale, dtype))
 
     upcoming = start(0)
     for name in sorted(weights.keys() - stacked.keys()):
@@ -250,6 +249,5 @@ def stored_tensors(weights: Weights, spec: ModelSpec, dtype: str) -> Iterator[tu
 
 
 @partial(jax.jit, static_argnames="dtype")
-def _merged_layer(stacked: Weights, layer: int, lora_scale: float, dtype: str) -> Weights:
-    own = {name: weight[layer] for name, weight in stacked.items()}
-    return {name: merged_weight(own, name, lora_scale).astype(dtype) for name in own if not is_adapter(name)}
+def _stored_layer(stacked: Weights, layer: int, lora_scale: float, dtype: str) -> Weights:
+    return {name: weight.astype(dtype) for name, weight in merged_layer(stacked, layer, lora_scale).items()}

@@ -100,3 +100,9 @@ def merged_weight(weights: Weights, name: str, lora_scale: float) -> jax.Array:
         return weights[name]
     change = jnp.matmul(weights[f"{stem}.lora_b"], weights[f"{stem}.lora_a"], precision="highest")
     return weights[name] + lora_scale * change
+
+
+def merged_layer(weights: Weights, layer: int | None, lora_scale: float) -> Weights:
+    """Returns base weights with their adapters added: one layer of stacked ones, or with no `layer` all of them."""
+    own = weights if layer is None else {name: weight[layer] for name, weight in weights.items()}
+    return {name: merged_weight(own, name, lora_scale) for name in own if not is_adapter(name)}
