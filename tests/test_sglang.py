@@ -218,6 +218,28 @@ def test_an_update_that_silently_does_nothing_stops_the_run(server, other, chang
             complete(engine)
 
 
+def test_an_update_is_sent_again_if_the_server_could_not_flush_its_cache(server, project, other):
+    refusals = []
+
+    def busy(route, body, forward):
+        if route == "/update_weights_from_disk" and refusals:
+            forward({"model_path": body["model_path"], "flush_cache": False})
+            return 400, {"success": False, "message": refusals.pop()}
+        return forward(body)
+
+    with sglang.proxy(server.url, busy) as url:
+        engine = engine_for(project / "model", url)
+        complete(engine)
+        refusals.append("Weights were updated, but the cache was not flushed because requests are still running")
+        engine.load(model_of(other)[1], 1)
+        assert_logprobs_of(other, complete(engine))
+        assert not refusals
+        refusals.append("Failed to update weights")
+        engine.load(model_of(other)[1], 2)
+        with pytest.raises(ServiceError, match="Failed to update weights"):
+            complete(engine)
+
+
 def test_the_allowed_gap_is_the_configs(server, project, tmp_path, capsys):
     assert train(project, tmp_path, *on(server.url), "--config.rollout.max_logprob_gap=1e-12") == 1
     assert "above rollout.max_logprob_gap" in capsys.readouterr().err

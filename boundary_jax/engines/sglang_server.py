@@ -8,7 +8,7 @@ import numpy as np
 
 from boundary_jax.engines.layouts import SPARE_TOKENS
 from boundary_jax.engines.snapshots import Snapshot
-from boundary_jax.errors import InputError, ServiceError, Unavailable
+from boundary_jax.errors import InputError, Refused, ServiceError, Unavailable
 from boundary_jax.model.huggingface import declared_architecture, find_model, stored_shapes
 from boundary_jax.services import Endpoint, Retries, parse_url
 
@@ -49,12 +49,22 @@ class Server:
                 if self._checked is snapshot:
                     log.warning("%s has lost its weights, and gets version %d again.", self.url, snapshot.version)
                 self._check_model(snapshot)
-                update = {"model_path": str(snapshot.folder), "weight_version": snapshot.name, "flush_cache": True}
-                self.call("/update_weights_from_disk", update, _UPDATE_SECONDS)
+                self._update(snapshot)
             elif self._checked is snapshot:
                 self._verified = True
                 return
             self._probed, self._checked, self._verified = self._check_logprobs(snapshot), snapshot, True
+
+    def _update(self, snapshot: Snapshot) -> None:
+        update = {"model_path": str(snapshot.folder), "weight_version": snapshot.name, "flush_cache": True}
+        try:
+            self.call("/update_weights_from_disk", update, _UPDATE_SECONDS)
+        except Refused as error:
+            # Its scheduler may still hold a request that has just ended. It keeps the old version's name until it can
+            # flush, so a retry sends the update again.
+            if "cache was not flushed" in str(error):
+                raise Unavailable("it was too busy to flush its cache of the old weights") from error
+            raise
 
     def _check_model(self, snapshot: Snapshot) -> None:
         """A wrong shape would kill the server, and a wrong name would be skipped in silence."""
