@@ -96,9 +96,9 @@ def write_inputs(run: RunFolder, size: int, questions: str, corpus: str) -> list
 
 
 def timings(run: RunFolder, size: int, texts: list[str], corpus: str, chat: str) -> Iterator[tuple[str, float]]:
-    sizes = {"n": size, "steps": size * _STEPS, "next_step": size * _STEPS + 1, "drafts": size * _DRAFTS}
+    values = {"n": size, "steps": size * _STEPS, "next_step": size * _STEPS + 1, "drafts": size * _DRAFTS}
+    values |= {"devices": 8 if size == 1 else 64, "corpus": corpus, "chat": chat}
     for name, command in _COMMANDS.items():
-        values = {**sizes, "devices": 8 if size == 1 else 64, "corpus": corpus, "chat": chat}
         yield name, seconds(execute, *_PROGRAM, *(word.format(**values) for word in command.split()))
     asking = (*_PROGRAM, "ask", f"--workdir={run.path}", *texts[:size])
     execute(*asking)  # This compiles its shapes.

@@ -14,7 +14,7 @@ from boundary_jax.model.attention import MASKED
 from boundary_jax.model.decoder import Hidden, KeysOrValues, Layer, ModelSpec, Queries, RmsNorm, rotation_at
 from boundary_jax.model.matmul import times_weight
 from boundary_jax.model.sharding import AnyMesh, engine_mesh, engine_sharding, pool_sharding, replicated
-from boundary_jax.model.weights import LAYERS, Weights, bind, compute_dtype, merged_layer, without_lora
+from boundary_jax.model.weights import LAYERS, Weights, bind, compute_dtype, merged_weights, without_lora
 
 # Attention reads the cache this many positions at a time, on a CPU and on an accelerator.
 BLOCK, WIDE_BLOCK = 64, 1024
@@ -126,7 +126,7 @@ def bucketed(chunks: Chunks) -> Chunks:
 @partial(jax.jit, static_argnames="spec")
 def _merged_copy(spec: ModelSpec, weights: Weights, layer: int | None) -> Weights:
     """Copies one layer, if the weights are stacked. Merging a whole stack would take several float32 copies of it."""
-    merged = merged_layer(weights, layer, spec.lora_scale)
+    merged = merged_weights(weights, spec.lora_scale, layer)
     return {name: jnp.array(weight, compute_dtype(name, spec)) for name, weight in merged.items()}
 
 

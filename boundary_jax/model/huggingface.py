@@ -29,7 +29,7 @@ from boundary_jax.model.weights import (
     LAYERS,
     Weights,
     compute_dtype,
-    merged_layer,
+    merged_weights,
     sharded_shapes,
     weight_shapes,
 )
@@ -250,4 +250,4 @@ def stored_tensors(weights: Weights, spec: ModelSpec, dtype: str) -> Iterator[tu
 
 @partial(jax.jit, static_argnames="dtype")
 def _stored_layer(stacked: Weights, layer: int, lora_scale: float, dtype: str) -> Weights:
-    return {name: weight.astype(dtype) for name, weight in merged_layer(stacked, layer, lora_scale).items()}
+    return {name: weight.astype(dtype) for name, weight in merged_weights(stacked, lora_scale, layer).items()}

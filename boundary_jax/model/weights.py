@@ -93,7 +93,7 @@ def new_adapters(spec: ModelSpec, seed: int, mesh: Mesh) -> Weights:
     return jax.jit(initialize, out_shardings=shardings)()
 
 
-def merged_weight(weights: Weights, name: str, lora_scale: float) -> jax.Array:
+def _merged_weight(weights: Weights, name: str, lora_scale: float) -> jax.Array:
     """Returns one base weight, with its adapter added if it has one."""
     stem = name.removesuffix(".weight")
     if f"{stem}.lora_a" not in weights:
@@ -102,7 +102,7 @@ def merged_weight(weights: Weights, name: str, lora_scale: float) -> jax.Array:
     return weights[name] + lora_scale * change
 
 
-def merged_layer(weights: Weights, layer: int | None, lora_scale: float) -> Weights:
+def merged_weights(weights: Weights, lora_scale: float, layer: int | None = None) -> Weights:
     """Returns base weights with their adapters added: one layer of stacked ones, or with no `layer` all of them."""
     own = weights if layer is None else {name: weight[layer] for name, weight in weights.items()}
-    return {name: merged_weight(own, name, lora_scale) for name in own if not is_adapter(name)}
+    return {name: _merged_weight(own, name, lora_scale) for name in own if not is_adapter(name)}

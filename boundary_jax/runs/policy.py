@@ -18,7 +18,7 @@ from boundary_jax.errors import InputError
 from boundary_jax.model.decoder import ModelSpec
 from boundary_jax.model.huggingface import declared_architecture, find_model, load_weights
 from boundary_jax.model.sharding import make_mesh
-from boundary_jax.model.weights import Weights, is_adapter, merged_weight, trainable_shapes, without_lora
+from boundary_jax.model.weights import Weights, merged_weights, trainable_shapes, without_lora
 from boundary_jax.retrieval.retriever import Retriever
 from boundary_jax.rewards.method import DECISIONS, State
 from boundary_jax.rollout.agent import Agent
@@ -87,8 +87,7 @@ def plain_weights(source: str, settings: schema.Model) -> Weights:
     """Returns a run's latest weights with LoRA merged, or a Hugging Face model's."""
     run = run_with_weights(source)
     policy = run_policy(run, saved_settings(run).model) if run else untrained_policy(settings, find_model(source))
-    names = [name for name in policy.weights if not is_adapter(name)]
-    return {name: merged_weight(policy.weights, name, policy.spec.lora_scale) for name in names}
+    return merged_weights(policy.weights, policy.spec.lora_scale)
 
 
 def check_same_kind(source: str, model: Path) -> None:
